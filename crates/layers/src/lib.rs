@@ -1,0 +1,1 @@
+//! Stacks of immutable block layers in the overlaybd format.

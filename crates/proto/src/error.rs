@@ -1,0 +1,91 @@
+//! Every error is a `Status` that names its reason and says whether a retry is safe.
+
+use std::fmt::Display;
+
+use tonic::{Code, Status, metadata::MetadataValue};
+
+use crate::v1::{Failure, Reason};
+
+const REASON_TRAILER: &str = "coppice-reason";
+const RETRYABLE_TRAILER: &str = "coppice-retryable";
+const PREFIX: &str = "REASON_";
+
+impl Reason {
+    pub fn error(self, message: impl Into<String>) -> Status {
+        let mut status = Status::new(self.code(), message);
+        let retryable = if self.is_retryable() { "true" } else { "false" };
+        status.metadata_mut().insert(REASON_TRAILER, MetadataValue::from_static(self.name()));
+        status.metadata_mut().insert(RETRYABLE_TRAILER, MetadataValue::from_static(retryable));
+        status
+    }
+
+    /// `None` for an error that no Coppice handler made, such as a broken connection.
+    pub fn of(status: &Status) -> Option<Self> {
+        Self::from_name(status.metadata().get(REASON_TRAILER)?.to_str().ok()?)
+    }
+
+    pub fn name(self) -> &'static str {
+        &self.as_str_name()[PREFIX.len()..]
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::from_str_name(&format!("{PREFIX}{name}"))
+    }
+
+    pub fn is_retryable(self) -> bool {
+        matches!(self, Self::NoCapacity | Self::Unavailable)
+    }
+
+    fn code(self) -> Code {
+        match self {
+            Self::InvalidArgument | Self::ImpossibleSize => Code::InvalidArgument,
+            Self::Unauthenticated => Code::Unauthenticated,
+            Self::Forbidden => Code::PermissionDenied,
+            Self::SandboxNotFound
+            | Self::SnapshotNotFound
+            | Self::KeyNotFound
+            | Self::CommandNotFound
+            | Self::UserNotFound
+            | Self::FileNotFound => Code::NotFound,
+            Self::SandboxPaused
+            | Self::SandboxEnded
+            | Self::GuestRefused
+            | Self::PortClosed
+            | Self::NoCompatibleNode => Code::FailedPrecondition,
+            Self::FileExists | Self::IdempotencyConflict => Code::AlreadyExists,
+            Self::GuestFull | Self::NoCapacity => Code::ResourceExhausted,
+            Self::GuestUnresponsive => Code::Aborted,
+            Self::Unavailable => Code::Unavailable,
+            Self::DataLost => Code::DataLoss,
+            Self::Internal | Self::Unspecified => Code::Internal,
+        }
+    }
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        let reason = Reason::of(&status).unwrap_or(Reason::Internal);
+        Self {
+            reason: reason.name().into(),
+            message: status.message().into(),
+            retryable: reason.is_retryable(),
+        }
+    }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        Reason::from_name(&failure.reason).unwrap_or(Reason::Internal).error(failure.message)
+    }
+}
+
+/// Reports one of Coppice's own failures, with what it was doing.
+pub trait OrInternal<T> {
+    fn or_internal(self, doing: &str) -> tonic::Result<T>;
+}
+
+impl<T, E: Display> OrInternal<T> for Result<T, E> {
+    fn or_internal(self, doing: &str) -> tonic::Result<T> {
+        self.map_err(|error| Reason::Internal.error(format!("{doing}: {error}")))
+    }
+}

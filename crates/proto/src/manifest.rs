@@ -1,0 +1,36 @@
+//! Questions that several services ask of a manifest.
+
+use crate::internal::{Manifest, Platform, Stacks};
+
+impl Stacks {
+    pub fn layers(&self) -> impl Iterator<Item = &String> {
+        let devices = (!self.devices.is_empty()).then_some(&self.devices);
+        self.disk.iter().chain(&self.memory).chain(devices)
+    }
+}
+
+impl Manifest {
+    pub fn layers(&self) -> impl Iterator<Item = &String> {
+        self.stacks.iter().flat_map(Stacks::layers)
+    }
+
+    pub fn has_memory(&self) -> bool {
+        self.stacks.as_ref().is_some_and(|stacks| !stacks.devices.is_empty())
+    }
+
+    #[must_use]
+    pub fn without_memory(&self) -> Self {
+        let disk = self.stacks.iter().flat_map(|stacks| stacks.disk.clone()).collect();
+        let stacks = Stacks { disk, ..Stacks::default() };
+        Self { resources: self.resources, stacks: Some(stacks), platform: None }
+    }
+}
+
+impl Platform {
+    /// Whether memory that was captured on `origin` loads here.
+    pub fn can_load(&self, origin: &Self) -> bool {
+        self.hypervisor == origin.hypervisor
+            && self.hypervisor_version == origin.hypervisor_version
+            && self.cpu == origin.cpu
+    }
+}

@@ -1,0 +1,1 @@
+//! The transactional record store.

@@ -1,0 +1,1 @@
+//! Passes calls for a guest on to the next hop.

@@ -1,0 +1,3 @@
+//! One group rollout, from set-up to rewards.
+
+fn main() {}

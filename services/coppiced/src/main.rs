@@ -1,0 +1,3 @@
+//! All of Coppice's services in one process, for one machine.
+
+fn main() {}

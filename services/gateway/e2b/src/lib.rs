@@ -1,0 +1,1 @@
+//! E2B's HTTP protocols, translated onto the native API.

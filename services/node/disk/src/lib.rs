@@ -1,0 +1,1 @@
+//! Serves layer stacks to VMs over ublk and FUSE.

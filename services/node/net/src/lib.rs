@@ -1,0 +1,1 @@
+//! A sandbox's network namespace and its way out.

@@ -1,0 +1,1 @@
+//! Owns the sandboxes of one machine.
