@@ -1,1 +1,33 @@
-//! End-to-end tests against real VMs, and their harness.
+//! The harness of the end-to-end tests, which run real `coppiced` processes and real VMs.
+//!
+//! ```no_run
+//! use coppice_tests::{SandboxExt, sandbox};
+//!
+//! # async fn a_child_has_its_parents_files() {
+//! let parent = sandbox().await;
+//! parent.sh("echo hello > note").await;
+//! for child in parent.children(2).await {
+//!     assert_eq!(child.sh("cat note").await, "hello");
+//! }
+//! # }
+//! ```
+//!
+//! Most tests share one server, each as a [`tenant`] of its own, and what they create is deleted
+//! when they end. A test that restarts or inspects a server starts its own [`Server`].
+//! `docs/testing.md` lists the variables that choose the programs and the hypervisor.
+
+mod checks;
+mod footprint;
+mod guest;
+mod log;
+pub mod paths;
+mod scratch;
+mod server;
+mod tenant;
+mod watchdog;
+
+pub use checks::{PATIENCE, assert_fails, eventually};
+pub use footprint::{Footprint, Process};
+pub use guest::SandboxExt;
+pub use server::Server;
+pub use tenant::{Tenant, TestSandbox, sandbox, tenant};

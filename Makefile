@@ -1,0 +1,87 @@
+# Run as root on Debian 12 or Ubuntu 24.04 with Rust. Every target installs what else it needs,
+# keeps it under target/, and can be interrupted and run again. docs/testing.md has the details.
+
+CARGO ?= cargo
+# Where the scripts look for the programs, whatever cargo's own configuration says.
+RELEASE = RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/scripts/rustc-wrapper cargo build --release --locked --target-dir target
+TOOLS = target/tools/bin
+TESTING = CARGO=$(CARGO) COPPICE_ASSETS=$(CURDIR)/target/test-assets
+
+MAKEFLAGS += --no-print-directory
+.SILENT:
+.NOTPARALLEL:
+.PHONY: help demo serve bench build programs assets initramfs packages test-packages test-assets \
+	lint test test-unit test-qemu test-firecracker test-e2b
+
+help:
+	sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-17s %s\n", $$1, $$2 }'
+
+demo: build ## fork a running sandbox into 16 rollouts
+	scripts/with-coppiced coppice-demo
+
+serve: build ## run coppiced in the foreground; ARGS are its flags
+	exec target/release/coppiced $(ARGS)
+
+bench: build ## time create, exec, snapshot and fork; ARGS are coppice-bench's flags
+	scripts/with-coppiced coppice-bench $(ARGS)
+
+build: assets programs ## the programs in target/release, and all that they boot
+	scripts/assets/initramfs target/release/envd
+
+programs: packages
+	$(RELEASE) --workspace --exclude coppice-tests
+
+assets: target/assets/vmlinux target/assets/base.tar target/assets/firecracker ## kernel, base image and Firecracker
+
+initramfs: target/kernel/version ## only envd, and the initramfs that holds it
+	$(RELEASE) -p coppice-envd
+	scripts/assets/initramfs target/release/envd
+
+target/kernel/version: | packages
+	scripts/assets/kernel cloud-amd64 $(@D)
+
+target/assets/vmlinux: target/kernel/version
+	scripts/assets/vmlinux
+
+target/assets/base.tar: scripts/assets/base | packages
+	scripts/assets/base
+
+target/assets/firecracker: | packages
+	scripts/assets/firecracker
+
+packages:
+	scripts/packages run
+
+test: lint test-unit test-qemu test-e2b test-firecracker ## all of the below
+	echo "==> All tests passed"
+
+lint: $(TOOLS)/ruff ## rustfmt, clippy, ruff, mypy and shellcheck
+	CARGO=$(CARGO) scripts/lint
+
+test-unit: build test-assets ## each crate's own tests
+	$(TESTING) scripts/test unit
+
+test-qemu: build test-assets ## end-to-end tests on QEMU and FUSE; ARGS filter them
+	$(TESTING) scripts/test qemu $(ARGS)
+
+test-firecracker: build test-assets ## the same on Firecracker, jailer, KVM and ublk
+	$(TESTING) scripts/test firecracker $(ARGS)
+
+test-e2b: build test-assets ## the published E2B SDKs and CLI against real VMs
+	$(TESTING) scripts/test e2b $(ARGS)
+
+test-packages:
+	scripts/packages test
+
+test-assets: test-packages assets target/rig-kernel/version
+	scripts/assets/for-tests
+
+# The cloud kernel lacks 9p, through which the rig sees the host's files.
+target/rig-kernel/version: | test-packages
+	scripts/assets/kernel amd64 $(@D)
+
+$(TOOLS)/ruff: scripts/lint-requirements.txt | test-packages
+	rm -rf target/tools
+	python3 -m venv target/tools
+	$(TOOLS)/pip install --quiet --requirement $<
+	touch $@

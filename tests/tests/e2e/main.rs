@@ -1,0 +1,1 @@
+//! What a user of `coppiced` can rely on, checked on real VMs of either hypervisor.
