@@ -1,1 +1,19 @@
 //! E2B's HTTP protocols, translated onto the native API.
+//!
+//! One pair of listeners serves three things, which `route` tells apart: the `control` plane, the
+//! API of E2B's guest agent (`envd`), and the `proxy` into guest ports. None of them keeps state
+//! about a sandbox or decides anything about its life.
+
+mod config;
+mod control;
+mod envd;
+mod error;
+mod front;
+mod proxy;
+mod route;
+mod server;
+mod tls;
+mod wire;
+
+pub use config::{Config, Domain};
+pub use server::{BindError, Server};
