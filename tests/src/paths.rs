@@ -26,6 +26,11 @@ pub fn hypervisor() -> String {
     env::var("COPPICE_HYPERVISOR").unwrap_or_else(|_| "qemu".into())
 }
 
+/// Each hypervisor is tested with one front end, so that both of each are covered.
+pub fn disk_front_end() -> &'static str {
+    if hypervisor() == "firecracker" { "ublk" } else { "fuse" }
+}
+
 fn programs() -> PathBuf {
     chosen("COPPICE_PROGRAMS", "target/release")
 }

@@ -173,6 +173,7 @@ fn configured(program: PathBuf) -> Command {
         .current_dir(paths::root())
         .env("COPPICE_ASSETS", paths::assets())
         .env("COPPICE_HYPERVISOR", paths::hypervisor())
+        .env("COPPICE_DISK", paths::disk_front_end())
         .env("NO_COLOR", "1");
     command
 }

@@ -1,0 +1,114 @@
+"""Runs Rust test programs in the rig, for `scripts/test firecracker`.
+
+Usage: rig_tests.py SCRATCH [FILTER...], with `NAME<tab>DIRECTORY<tab>PROGRAM` lines as input and a
+data directory that holds `base` in SCRATCH/seed.
+
+Nested emulation fails now and then by itself, and more often the longer it runs. So each rig gets
+a few tests and a deadline, and a test that fails is run again in a fresh rig, at most twice.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+RIG = Path(__file__).with_name("rig")
+TESTS_PER_RIG = 10
+SECONDS_PER_RIG = 480
+ATTEMPTS = 3
+RIG_FAILURES = {124: "the rig ran past its deadline", 125: "the rig died"}
+# With one thread, libtest prints a test's name when it begins and the verdict when it ends.
+PROGRESS = re.compile(r"^test (\S+) \.\.\. (ok$)?", re.MULTILINE)
+
+
+def say(message: str) -> None:
+    print(f"==> {message}", flush=True)
+
+
+def in_rig(command: list[str], directory: Path, **settings: str) -> tuple[int, str]:
+    """Shows the output as it comes, and returns it with the exit status."""
+    environment = {"RIG_SECONDS": str(SECONDS_PER_RIG), **os.environ, **settings}
+    with subprocess.Popen(
+        [RIG, *command],
+        cwd=directory,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        errors="replace",
+    ) as rig:
+        assert rig.stdout
+        lines = []
+        for line in rig.stdout:
+            print(line.rstrip("\n"), flush=True)
+            lines.append(line)
+    return rig.returncode, "".join(lines)
+
+
+def explain(status: int) -> str:
+    return RIG_FAILURES.get(status, "the rig stayed alive")
+
+
+def prepare_disk(scratch: Path) -> Path:
+    """Boots `base` on Firecracker once, for all the rigs that follow."""
+    disk = scratch / "disk"
+    command = [str(RIG.with_name("data-dir")), "/var/tmp/first", str(scratch / "seed")]
+    for attempt in range(1, ATTEMPTS + 1):
+        status, _ = in_rig(command, Path.cwd(), RIG_SAVE_DISK=str(disk))
+        if status == 0:
+            return disk
+        say(f"Attempt {attempt} of {ATTEMPTS} to prepare `base` failed; {explain(status)}")
+    sys.exit(1)
+
+
+def list_tests(program: str, filters: list[str]) -> list[str]:
+    command = [program, "--list", "--format=terse", "--skip=heavy::", *filters]
+    listing = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return [line.removesuffix(": test") for line in listing.splitlines()]
+
+
+def run_tests(program: str, directory: Path, tests: list[str], disk: Path) -> Counter[str]:
+    """Returns how often each test failed. One that never passed failed `ATTEMPTS` times."""
+    failures: Counter[str] = Counter()
+    while tests:
+        batch, later = tests[:TESTS_PER_RIG], tests[TESTS_PER_RIG:]
+        command = [program, "--test-threads=1", "--color=never", "--exact", *batch]
+        status, output = in_rig(command, directory, RIG_DISK=str(disk))
+        begun = {name: bool(ok) for name, ok in PROGRESS.findall(output) if name in batch}
+        failed = [name for name, ok in begun.items() if not ok]
+        unreached = [name for name in batch if name not in begun]
+        if not failed and (not begun or status not in (0, *RIG_FAILURES)):
+            # No test is to blame, yet this must not go on for ever or pass unseen.
+            failed, unreached = batch, []
+        failures.update(failed)
+        reruns = [name for name in failed if failures[name] < ATTEMPTS]
+        for name in reruns:
+            say(f"RERUN {failures[name]} of {ATTEMPTS - 1}: {name}; {explain(status)}")
+        tests = unreached + later + reruns
+    return failures
+
+
+def main() -> int:
+    scratch, filters = Path(sys.argv[1]), sys.argv[2:]
+    began = time.monotonic()
+    disk = prepare_disk(scratch)
+    total = 0
+    failures: Counter[str] = Counter()
+    for line in sys.stdin.read().splitlines():
+        target, directory, program = line.split("\t")
+        tests = list_tests(program, filters)
+        say(f"Testing in the rig: {target} ({len(tests)} tests)")
+        total += len(tests)
+        for name, count in run_tests(program, Path(directory), tests, disk).items():
+            failures[f"{target}: {name}"] = count
+    for name, count in failures.items():
+        say(f"FAILED: {name}" if count == ATTEMPTS else f"Passed on rerun {count}: {name}")
+    failed = sum(count == ATTEMPTS for count in failures.values())
+    say(f"{total - failed} of {total} tests passed in the rig, in {time.monotonic() - began:.0f} s")
+    return 1 if failed or not total else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
