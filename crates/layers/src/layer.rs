@@ -1,0 +1,124 @@
+use std::{fs::File, io, path::Path, sync::Arc};
+
+use parking_lot::{Mutex, RwLock};
+use tempfile::{NamedTempFile, TempPath};
+
+use crate::{
+    Error, Source,
+    extent::{self, Extent, Place},
+    lsmt::{self, HEADER_BYTES, SECTOR_BYTES},
+    pack, sparse,
+    writable::Log,
+};
+
+/// A log is copied when more than one part in this many is discarded data.
+const TOLERATED_WASTE: u64 = 8;
+
+/// An immutable set of changed blocks. Where they are kept can change; what they hold cannot.
+pub struct Layer {
+    size: u64,
+    content: RwLock<Content>,
+    /// A sealed disk's file, until it is packed.
+    log: Mutex<Option<Log>>,
+}
+
+#[derive(Clone)]
+struct Content {
+    source: Arc<dyn Source>,
+    index: Arc<[Extent]>,
+}
+
+impl Layer {
+    /// Opens a packed layer, and checks all of it except the data.
+    pub fn open(source: Arc<dyn Source>) -> Result<Self, Error> {
+        let (size, index) = lsmt::load(&*source)?;
+        Ok(Self::new(size, source, index, None))
+    }
+
+    /// Reads all the data of a packed layer, and checks it.
+    pub fn verify(source: &dyn Source) -> Result<(), Error> {
+        lsmt::verify_data(source)
+    }
+
+    /// Takes a sparse file as it is: its data has changed, and its holes have not.
+    pub fn from_sparse(file: File) -> Result<Self, Error> {
+        let (size, index) = sparse::scan(&file)?;
+        Ok(Self::new(size, Arc::new(file), index, None))
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        let size = bytes.len() as u64;
+        let end = size.next_multiple_of(SECTOR_BYTES);
+        let mut padded = bytes.to_vec();
+        padded.resize(end as usize, 0);
+        let index = (end > 0).then_some(Extent { start: 0, end, place: Place::At(0) });
+        Self::new(size, Arc::new(padded), Vec::from_iter(index), None)
+    }
+
+    pub(crate) fn new(
+        size: u64,
+        source: Arc<dyn Source>,
+        index: Vec<Extent>,
+        log: Option<Log>,
+    ) -> Self {
+        let content = RwLock::new(Content { source, index: index.into() });
+        Self { size, content, log: Mutex::new(log) }
+    }
+
+    /// The size of the disk or memory that it is a layer of.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// How much data it holds.
+    pub fn data_bytes(&self) -> u64 {
+        extent::data_bytes(&self.index())
+    }
+
+    /// What it does not hold reads as zeros.
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let Content { source, index } = self.content.read().clone();
+        let extents = extent::within(&index, extent::span(offset, buffer));
+        extent::scatter(extents, offset, buffer, |_, extent, piece| match extent {
+            Some(extent) => extent.read(&*source, piece),
+            None => {
+                piece.fill(0);
+                Ok(())
+            }
+        })
+    }
+
+    /// Makes the layer a file that [`Layer::open`] reads, and serves reads from there. A sealed
+    /// disk's file is finished where it lies if it wastes little; anything else is copied into
+    /// `directory`. The file is not synced. After an error the layer is as it was.
+    pub fn pack(&self, directory: &Path) -> io::Result<TempPath> {
+        let mut log = self.log.lock();
+        let Content { source, index } = self.content.read().clone();
+        if let Some(Log { file, end, .. }) = &*log {
+            let written = end - HEADER_BYTES;
+            if written - extent::data_bytes(&index) <= written / TOLERATED_WASTE {
+                lsmt::finish(file, *end, self.size, &index)?;
+                return Ok(log.take().expect("it was just used").path);
+            }
+        }
+        let (file, path) = NamedTempFile::new_in(directory)?.into_parts();
+        let index = pack::copy(&*source, &index, self.size, &file)?.into();
+        *self.content.write() = Content { source: Arc::new(file), index };
+        *log = None;
+        Ok(path)
+    }
+
+    /// Once the layer is packed, the bytes of its file.
+    pub fn source(&self) -> Arc<dyn Source> {
+        self.content.read().source.clone()
+    }
+
+    /// Serves reads from `source`, which holds the same bytes as [`Layer::source`].
+    pub fn relocate(&self, source: Arc<dyn Source>) {
+        self.content.write().source = source;
+    }
+
+    pub(crate) fn index(&self) -> Arc<[Extent]> {
+        self.content.read().index.clone()
+    }
+}

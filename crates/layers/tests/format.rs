@@ -1,0 +1,130 @@
+//! Packed layers, byte for byte against overlaybd's specification.
+
+use std::{fs, sync::Arc};
+
+use coppice_layers::{Disk, Error, Layer, Stack};
+
+const MAGIC: &[u8] =
+    b"LSMT\0\x01\x02\0\x65\x7e\x63\xd2\x94\x44\x08\x4c\xa2\xd2\xc8\xec\x4f\xcf\xae\x8a";
+const TAG: usize = 134;
+
+fn entry(sector: u64, sectors: u64, file_sector: u64, zeroed: bool) -> [u8; 16] {
+    let fields = [(sector, 0), (sectors, 50), (file_sector, 64), (zeroed.into(), 119)];
+    fields.iter().map(|&(field, bit)| u128::from(field) << bit).sum::<u128>().to_le_bytes()
+}
+
+/// A layer of 16 sectors as overlaybd writes it, with two sectors of data: ones, then twos.
+fn foreign(entries: &[[u8; 16]]) -> Vec<u8> {
+    let header = |flags: u32, numbers: [u64; 3]| {
+        let numbers = numbers.map(u64::to_le_bytes).concat();
+        let mut header = [MAGIC, &390u32.to_le_bytes(), &flags.to_le_bytes(), &numbers].concat();
+        header.resize(4096, 0);
+        header[132..TAG + 6].copy_from_slice(b"\x01\x01commit");
+        header
+    };
+    // Its reserved flags are not always clear.
+    let trailer = header(0xdead_0006, [5120, entries.len() as u64, 8192]);
+    [header(3, [0; 3]), vec![1; 512], vec![2; 512], entries.concat(), trailer].concat()
+}
+
+/// One block of sevens at 8192, and one of zeros at 0.
+fn ours() -> Vec<u8> {
+    let directory = tempfile::tempdir().unwrap();
+    let below = Stack::default().with(&[Arc::new(Layer::from_bytes(&[1; 4096]))]);
+    let disk = Disk::new(Arc::new(below), 1 << 20, directory.path().into());
+    disk.zero(0, 1 << 20).unwrap();
+    disk.write(8192, &[7; 4096]).unwrap();
+    fs::read(disk.seal().unwrap().0.pack(directory.path()).unwrap()).unwrap()
+}
+
+fn open(bytes: &[u8]) -> Result<Layer, Error> {
+    let source = Arc::new(bytes.to_vec());
+    Layer::verify(&*source)?;
+    Layer::open(source)
+}
+
+#[test]
+fn a_packed_layer_is_laid_out_as_specified() {
+    let bytes = ours();
+    let (header, rest) = bytes.split_at(4096);
+    let (data, rest) = rest.split_at(4096);
+    let (index, trailer) = rest.split_at(32);
+    assert_eq!(data, [7; 4096]);
+    assert_eq!(index, [entry(0, 8, 8, true), entry(16, 8, 8, false)].concat());
+    for (part, flags) in [(header, 0b10_0111u32), (trailer, 0b10_0110)] {
+        assert_eq!(part[..32], [MAGIC, &390u32.to_le_bytes(), &flags.to_le_bytes()].concat());
+        assert_eq!(part[32..56], [8192, 2, 1 << 20].map(u64::to_le_bytes).concat());
+        assert!(part[132..].starts_with(b"\x01\x01coppice/1 "));
+        assert_eq!(part[390..], [0; 3706]);
+    }
+}
+
+#[test]
+fn a_foreign_layer_with_single_sectors_and_padding_serves_as_a_base() {
+    let padding = entry((1 << 50) - 1, 0, 0, false);
+    let entries = [entry(1, 1, 9, false), entry(2, 1, 8, true), entry(9, 2, 8, false), padding];
+    let stack = Stack::default().with(&[Arc::new(open(&foreign(&entries)).unwrap())]);
+    let directory = tempfile::tempdir().unwrap();
+    let disk = Disk::new(Arc::new(stack), 8192, directory.path().into());
+    let sectors = || {
+        let mut all = [0xee; 8192];
+        disk.read(0, &mut all).unwrap();
+        Vec::from_iter(all.into_iter().step_by(512))
+    };
+    assert_eq!(sectors(), [0, 2, 0, 0, 0, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 0]);
+    disk.zero(0, 8192).unwrap();
+    disk.write(9 * 512, &[5]).unwrap();
+    assert_eq!(sectors(), [0, 0, 0, 0, 0, 0, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0]);
+}
+
+#[test]
+fn an_index_that_makes_no_sense_is_refused_without_checksums_too() {
+    for (entries, naming) in [
+        (vec![entry(4, 1, 8, false), entry(3, 1, 8, false)], "out of order"),
+        (vec![entry(4, 2, 8, false), entry(5, 1, 8, true)], "out of order"),
+        (vec![entry(15, 2, 8, false)], "past the end"),
+        (vec![entry(0, 1, 7, false)], "outside the data"),
+        (vec![entry(0, 2, 9, false)], "outside the data"),
+        (vec![entry(0, 2, (1 << 55) - 1, false)], "outside the data"),
+    ] {
+        let error = open(&foreign(&entries)).err().unwrap();
+        assert!(matches!(error, Error::Damaged(why) if why.contains(naming)), "{error}");
+    }
+    for field in [32, 40, 48] {
+        let mut bytes = foreign(&[]);
+        bytes[5120 + field..][..8].fill(0xff);
+        assert!(matches!(open(&bytes), Err(Error::Damaged(_))));
+    }
+}
+
+#[test]
+fn a_layer_cut_off_anywhere_is_refused() {
+    let bytes = ours();
+    for length in 0..bytes.len() {
+        assert!(matches!(open(&bytes[..length]), Err(Error::Damaged(_))), "{length}");
+    }
+}
+
+#[test]
+fn a_flipped_bit_is_refused_wherever_it_has_a_meaning() {
+    let bytes = ours();
+    let trailer = bytes.len() - 4096;
+    let fields = |at: usize| (at..at + 24).chain(at + 32..at + 390);
+    for position in fields(0).chain(4096..trailer).chain(fields(trailer)) {
+        let mut bytes = bytes.clone();
+        bytes[position] ^= 1 << (position % 8);
+        assert!(open(&bytes).is_err(), "{position}");
+    }
+}
+
+#[test]
+fn later_versions_and_compressed_layers_are_refused_by_name() {
+    let mut later = ours();
+    for at in [0, later.len() - 4096] {
+        later[at + TAG..][..9].copy_from_slice(b"coppice/2");
+    }
+    let compressed = [b"ZFile\0\x01\0".as_slice(), &[0; 8192]].concat();
+    for (bytes, naming) in [(later, "version \"2\""), (compressed, "ZFile")] {
+        assert!(matches!(open(&bytes), Err(Error::Unsupported(what)) if what.contains(naming)));
+    }
+}

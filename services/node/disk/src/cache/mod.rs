@@ -1,0 +1,173 @@
+//! The node's sealed layers.
+//!
+//! A layer serves reads from the moment it is sealed or fetched. Behind that, it is packed into
+//! `writable/`, synced, and only then renamed into `layers/`. So whatever is in `layers/` is whole,
+//! also after a power loss, and whatever is in `writable/` at the start is rubbish.
+
+mod descriptors;
+mod entry;
+mod settle;
+mod transfer;
+
+use std::{
+    collections::HashMap,
+    fs::{self, DirBuilder, File},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use coppice_layers::Layer;
+use coppice_proto::{Link, Reason, ids, internal::layer_store_client::LayerStoreClient};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use self::{
+    descriptors::Descriptors,
+    entry::{Entry, State},
+    settle::Settler,
+};
+
+/// The most descriptors for settled layers, and again for unsettled ones.
+const MAX_DESCRIPTORS: u64 = 4096;
+const TRANSFERS: usize = 8;
+
+pub struct Cache {
+    layers: PathBuf,
+    scratch: PathBuf,
+    /// The cache's directory, locked against other servers.
+    lock: File,
+    /// Each with the number of its pins.
+    entries: Mutex<HashMap<String, (Arc<Entry>, usize)>>,
+    descriptors: Arc<Descriptors>,
+    /// A permit for each layer that is not in `layers/` yet.
+    backlog: Arc<Semaphore>,
+    settler: Settler,
+    store: LayerStoreClient<Link>,
+    downloads: Semaphore,
+    uploads: Semaphore,
+}
+
+impl Cache {
+    pub fn open(directory: &Path, store: Link, open_files: u64) -> io::Result<Arc<Self>> {
+        let (layers, scratch) = (directory.join("layers"), directory.join("writable"));
+        let create = |path| DirBuilder::new().recursive(true).mode(0o700).create(path);
+        create(&layers)?;
+        let lock = File::open(directory)?;
+        lock.try_lock().map_err(|error| match error {
+            fs::TryLockError::WouldBlock => io::Error::other("another disk server is using it"),
+            fs::TryLockError::Error(error) => error,
+        })?;
+        if scratch.exists() {
+            fs::remove_dir_all(&scratch)?;
+        }
+        create(&scratch)?;
+
+        let mut entries = HashMap::new();
+        for file in fs::read_dir(&layers)? {
+            if let Some(id) = file?.file_name().to_str().filter(|name| ids::is_layer(name)) {
+                entries.insert(id.to_owned(), (Entry::new(id, &layers, State::Kept, None), 0));
+            }
+        }
+        let descriptors = MAX_DESCRIPTORS.min(open_files / 4) as usize;
+        Ok(Arc::new(Self {
+            layers,
+            scratch,
+            lock,
+            entries: Mutex::new(entries),
+            descriptors: Descriptors::new(descriptors),
+            backlog: Arc::new(Semaphore::new(descriptors)),
+            settler: Settler::default(),
+            store: LayerStoreClient::new(store),
+            downloads: Semaphore::new(TRANSFERS),
+            uploads: Semaphore::new(TRANSFERS),
+        }))
+    }
+
+    /// Waits for the layers that are still on their way into `layers/`.
+    pub async fn close(&self) {
+        self.settler.finish().await;
+        let _ = self.lock.unlock();
+    }
+
+    /// The directory for files that need not outlive the server.
+    pub fn scratch(&self) -> &Path {
+        &self.scratch
+    }
+
+    /// Keeps a layer from eviction, whether or not it is here yet.
+    pub fn pin(self: &Arc<Self>, id: &str) -> Pin {
+        self.pin_or_insert(id, State::Absent, None)
+    }
+
+    fn pin_or_insert(self: &Arc<Self>, id: &str, state: State, layer: Option<Arc<Layer>>) -> Pin {
+        let mut entries = self.entries.lock();
+        let new = || (Entry::new(id, &self.layers, state, layer), 0);
+        let (entry, pins) = entries.entry(id.into()).or_insert_with(new);
+        *pins += 1;
+        Pin { cache: self.clone(), entry: entry.clone() }
+    }
+
+    /// Makes sure that so many new layers can be added.
+    pub fn reserve(self: &Arc<Self>, layers: usize) -> tonic::Result<Room> {
+        let permits = self.backlog.clone().try_acquire_many_owned(layers as u32).map_err(|_| {
+            Reason::NoCapacity.error("too many sealed layers are waiting for the node's disk")
+        })?;
+        Ok(Room { cache: self.clone(), permits })
+    }
+
+    pub fn idle(&self) -> Vec<String> {
+        let entries = self.entries.lock();
+        entries.iter().filter(|(_, (_, pins))| *pins == 0).map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Removes a layer if it is idle, and says whether it was.
+    pub fn evict(&self, id: &str) -> bool {
+        let mut entries = self.entries.lock();
+        let Some((entry, 0)) = entries.get(id).cloned() else { return false };
+        // The name must go before a fetch can bring it back, but freeing the space can wait.
+        let remains = entry.remove();
+        entries.remove(id);
+        drop(entries);
+        drop(remains);
+        true
+    }
+}
+
+pub struct Room {
+    cache: Arc<Cache>,
+    permits: OwnedSemaphorePermit,
+}
+
+impl Room {
+    /// Gives a newly sealed layer an id.
+    pub fn add(&mut self, layer: Arc<Layer>) -> Pin {
+        let permit = self.permits.split(1).expect("the caller reserved enough");
+        let pin = self.cache.pin_or_insert(&ids::layer(), State::Unpacked, Some(layer));
+        self.cache.settle(&pin.entry, permit);
+        pin
+    }
+}
+
+pub struct Pin {
+    cache: Arc<Cache>,
+    entry: Arc<Entry>,
+}
+
+impl Pin {
+    pub fn id(&self) -> &str {
+        &self.entry.id
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let mut entries = self.cache.entries.lock();
+        let (_, pins) = entries.get_mut(self.id()).expect("a pinned entry is never removed");
+        *pins -= 1;
+        if *pins == 0 && self.entry.is_absent() {
+            entries.remove(self.id());
+        }
+    }
+}

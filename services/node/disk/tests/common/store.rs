@@ -1,0 +1,75 @@
+use std::{
+    collections::HashMap,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use bytes::Bytes;
+use coppice_proto::{
+    CHUNK_BYTES, Reason, Replies,
+    internal::{
+        LayerChunk, LayerIds, PutLayerRequest, PutLayerResponse, ReadLayerRequest,
+        layer_store_server::LayerStore,
+    },
+};
+use futures::StreamExt;
+use parking_lot::Mutex;
+use tonic::{Request, Response, Result, Streaming};
+
+#[derive(Default)]
+pub struct Store {
+    pub layers: Mutex<HashMap<String, Vec<u8>>>,
+    pub down: AtomicBool,
+    calls: Mutex<Vec<&'static str>>,
+}
+
+impl Store {
+    pub fn count(&self, method: &str) -> usize {
+        self.calls.lock().iter().filter(|&&call| call == method).count()
+    }
+
+    fn enter(&self, method: &'static str) -> Result<()> {
+        self.calls.lock().push(method);
+        if self.down.load(SeqCst) { Err(Reason::Unavailable.error("down")) } else { Ok(()) }
+    }
+}
+
+#[tonic::async_trait]
+impl LayerStore for Store {
+    async fn missing(&self, request: Request<LayerIds>) -> Result<Response<LayerIds>> {
+        self.enter("missing")?;
+        let mut missing = request.into_inner();
+        missing.ids.retain(|id| !self.layers.lock().contains_key(id));
+        Ok(Response::new(missing))
+    }
+
+    async fn put(
+        &self,
+        request: Request<Streaming<PutLayerRequest>>,
+    ) -> Result<Response<PutLayerResponse>> {
+        self.enter("put")?;
+        let mut messages = request.into_inner();
+        let PutLayerRequest { layer_id, size, data } = messages.message().await?.unwrap();
+        let mut data = data.to_vec();
+        while let Some(message) = messages.message().await? {
+            data.extend_from_slice(&message.data);
+        }
+        assert_eq!(data.len() as u64, size);
+        self.layers.lock().insert(layer_id, data);
+        Ok(Response::new(PutLayerResponse {}))
+    }
+
+    type ReadStream = Replies<LayerChunk>;
+
+    async fn read(&self, request: Request<ReadLayerRequest>) -> Result<Response<Self::ReadStream>> {
+        self.enter("read")?;
+        let layers = self.layers.lock();
+        let layer = layers.get(&request.get_ref().layer_id);
+        let chunks = layer.ok_or(Reason::DataLost.error("not stored"))?.chunks(CHUNK_BYTES);
+        let chunks = chunks.map(|chunk| Ok(LayerChunk { data: Bytes::copy_from_slice(chunk) }));
+        Ok(Response::new(futures::stream::iter(Vec::from_iter(chunks)).boxed()))
+    }
+
+    async fn unreachable(&self, _: Request<LayerIds>) -> Result<Response<LayerIds>> {
+        Err(Reason::Forbidden.error("this is the node service's question, not the disk server's"))
+    }
+}
