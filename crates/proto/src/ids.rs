@@ -32,3 +32,8 @@ pub fn layer() -> String {
 pub fn is_layer(id: &str) -> bool {
     id.len() == 32 && id.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
+
+/// Whether `random` could have made this.
+pub fn is_random(id: &str) -> bool {
+    id.len() == LENGTH && id.bytes().all(|byte| ALPHABET.contains(&byte))
+}

@@ -5,6 +5,8 @@ pub mod guest;
 pub mod ids;
 mod link;
 mod manifest;
+pub mod paging;
+pub mod refusals;
 pub mod time;
 
 pub use error::OrInternal;

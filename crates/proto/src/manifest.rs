@@ -1,6 +1,22 @@
 //! Questions that several services ask of a manifest.
 
-use crate::internal::{Manifest, Platform, Stacks};
+use crate::{
+    internal::{Manifest, Platform, Stacks},
+    v1::Resources,
+};
+
+impl Resources {
+    /// Fills in the zeros.
+    #[must_use]
+    pub fn or(self, defaults: Self) -> Self {
+        let or = |value, default| if value == 0 { default } else { value };
+        Self {
+            cpus: or(self.cpus, defaults.cpus),
+            memory_mib: or(self.memory_mib, defaults.memory_mib),
+            disk_mib: or(self.disk_mib, defaults.disk_mib),
+        }
+    }
+}
 
 impl Stacks {
     pub fn layers(&self) -> impl Iterator<Item = &String> {

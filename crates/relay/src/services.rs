@@ -1,0 +1,178 @@
+//! Each call, decoded and sent on. Decoding bounds a guest's messages, and drops its metadata.
+
+use std::future::ready;
+
+use coppice_proto::{
+    Replies,
+    v1::{
+        commands_client::CommandsClient, commands_server::Commands, files_client::FilesClient,
+        files_server::Files, monitor_client::MonitorClient, monitor_server::Monitor,
+        ports_client::PortsClient, ports_server::Ports, *,
+    },
+};
+use futures::{StreamExt, stream};
+use tonic::{Request, Response, Result, Streaming};
+
+use crate::{
+    Hop, Relay, Router,
+    forward::{self, peek, resume},
+};
+
+/// Routes a request and makes the same call there. Gives the hop and its answer.
+macro_rules! pass {
+    ($relay:ident, $client:ident::$method:ident($request:ident)) => {{
+        let hop = $relay.0.route($request.extensions(), &$request.get_ref().sandbox_id).await?;
+        let answer = hop.hear($client::new(hop.link()).$method($request.into_inner())).await;
+        (hop, answer.map(Response::into_inner))
+    }};
+    ($relay:ident, $client:ident::$method:ident(stream $request:ident)) => {{
+        let (_, call, mut rest) = $request.into_parts();
+        let first = peek(&mut rest).await?;
+        let hop = $relay.0.route(&call, &first.sandbox_id).await?;
+        let answer = hop.hear($client::new(hop.link()).$method(resume(first, rest))).await;
+        (hop, answer.map(Response::into_inner))
+    }};
+}
+
+fn unary<T>((_, answer): (impl Hop, Result<T>)) -> Result<Response<T>> {
+    answer.map(Response::new)
+}
+
+fn streamed<T: Send + 'static>(
+    (hop, answer): (impl Hop, Result<Streaming<T>>),
+) -> Result<Response<Replies<T>>> {
+    Ok(Response::new(forward::replies(hop, answer?)))
+}
+
+fn command(
+    (hop, answer): (impl Hop, Result<Streaming<CommandEvent>>),
+) -> Result<Response<Replies<CommandEvent>>> {
+    Ok(Response::new(match answer {
+        Ok(events) => forward::events(hop, events),
+        Err(error) => stream::once(ready(Ok(forward::guest_stopped_or(&hop, error)?))).boxed(),
+    }))
+}
+
+#[tonic::async_trait]
+impl<R: Router> Commands for Relay<R> {
+    type ExecStream = Replies<CommandEvent>;
+    type AttachStream = Replies<CommandEvent>;
+
+    async fn exec(&self, call: Request<ExecRequest>) -> Result<Response<Self::ExecStream>> {
+        command(pass!(self, CommandsClient::exec(call)))
+    }
+
+    async fn attach(&self, call: Request<AttachRequest>) -> Result<Response<Self::AttachStream>> {
+        command(pass!(self, CommandsClient::attach(call)))
+    }
+
+    async fn write_stdin(
+        &self,
+        call: Request<WriteStdinRequest>,
+    ) -> Result<Response<WriteStdinResponse>> {
+        unary(pass!(self, CommandsClient::write_stdin(call)))
+    }
+
+    async fn kill(&self, call: Request<KillRequest>) -> Result<Response<KillResponse>> {
+        unary(pass!(self, CommandsClient::kill(call)))
+    }
+
+    async fn resize(&self, call: Request<ResizeRequest>) -> Result<Response<ResizeResponse>> {
+        unary(pass!(self, CommandsClient::resize(call)))
+    }
+
+    async fn list(
+        &self,
+        call: Request<ListCommandsRequest>,
+    ) -> Result<Response<ListCommandsResponse>> {
+        unary(pass!(self, CommandsClient::list(call)))
+    }
+}
+
+#[tonic::async_trait]
+impl<R: Router> Files for Relay<R> {
+    type ReadStream = Replies<FileChunk>;
+    type ListStream = Replies<ListFilesResponse>;
+
+    async fn read(&self, call: Request<ReadFileRequest>) -> Result<Response<Self::ReadStream>> {
+        streamed(pass!(self, FilesClient::read(call)))
+    }
+
+    async fn write(
+        &self,
+        call: Request<Streaming<WriteFileRequest>>,
+    ) -> Result<Response<FileInfo>> {
+        unary(pass!(self, FilesClient::write(stream call)))
+    }
+
+    async fn stat(&self, call: Request<PathRequest>) -> Result<Response<FileInfo>> {
+        unary(pass!(self, FilesClient::stat(call)))
+    }
+
+    async fn make_directory(&self, call: Request<PathRequest>) -> Result<Response<FileInfo>> {
+        unary(pass!(self, FilesClient::make_directory(call)))
+    }
+
+    async fn list(&self, call: Request<ListFilesRequest>) -> Result<Response<Self::ListStream>> {
+        streamed(pass!(self, FilesClient::list(call)))
+    }
+
+    async fn r#move(&self, call: Request<MoveRequest>) -> Result<Response<FileInfo>> {
+        unary(pass!(self, FilesClient::r#move(call)))
+    }
+
+    async fn remove(&self, call: Request<PathRequest>) -> Result<Response<RemoveResponse>> {
+        unary(pass!(self, FilesClient::remove(call)))
+    }
+
+    async fn create_watch(&self, call: Request<CreateWatchRequest>) -> Result<Response<Watch>> {
+        unary(pass!(self, FilesClient::create_watch(call)))
+    }
+
+    async fn read_watch(
+        &self,
+        call: Request<ReadWatchRequest>,
+    ) -> Result<Response<ReadWatchResponse>> {
+        unary(pass!(self, FilesClient::read_watch(call)))
+    }
+
+    async fn remove_watch(
+        &self,
+        call: Request<RemoveWatchRequest>,
+    ) -> Result<Response<RemoveResponse>> {
+        unary(pass!(self, FilesClient::remove_watch(call)))
+    }
+}
+
+#[tonic::async_trait]
+impl<R: Router> Ports for Relay<R> {
+    type TunnelStream = Replies<TunnelResponse>;
+
+    async fn tunnel(
+        &self,
+        call: Request<Streaming<TunnelRequest>>,
+    ) -> Result<Response<Self::TunnelStream>> {
+        streamed(pass!(self, PortsClient::tunnel(stream call)))
+    }
+}
+
+#[tonic::async_trait]
+impl<R: Router> Monitor for Relay<R> {
+    async fn get_metrics(
+        &self,
+        call: Request<GetMetricsRequest>,
+    ) -> Result<Response<GetMetricsResponse>> {
+        unary(pass!(self, MonitorClient::get_metrics(call)))
+    }
+
+    async fn get_logs(&self, call: Request<GetLogsRequest>) -> Result<Response<GetLogsResponse>> {
+        unary(pass!(self, MonitorClient::get_logs(call)))
+    }
+
+    async fn get_environment(
+        &self,
+        call: Request<GetEnvironmentRequest>,
+    ) -> Result<Response<GetEnvironmentResponse>> {
+        unary(pass!(self, MonitorClient::get_environment(call)))
+    }
+}
