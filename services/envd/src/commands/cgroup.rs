@@ -1,0 +1,129 @@
+//! A cgroup for each command, which holds its whole tree however the processes detach themselves.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::Mutex;
+use tokio::io::Interest;
+
+use crate::{descriptor, init::CGROUP_ROOT, metrics::field};
+
+const MAX_SPARE: usize = 8;
+
+/// Empty cgroups are used again. Making one is slow, and a removed one stays in the kernel's
+/// memory for as long as any page that it read stays cached.
+#[derive(Default)]
+pub struct Cgroups {
+    spare: Mutex<Vec<Arc<Cgroup>>>,
+    made: AtomicU64,
+}
+
+pub struct Cgroup {
+    path: PathBuf,
+    pub directory: File,
+    events: File,
+    memory_events: File,
+    killed: AtomicBool,
+}
+
+impl Cgroups {
+    pub fn take(&self) -> io::Result<Arc<Cgroup>> {
+        while let Some(cgroup) = self.spare.lock().pop() {
+            // Root in the guest may have removed it or moved something in.
+            if cgroup.is_populated().is_ok_and(|populated| !populated) {
+                return Ok(cgroup);
+            }
+        }
+        let path =
+            Path::new(CGROUP_ROOT).join(format!("command-{}", self.made.fetch_add(1, Relaxed)));
+        fs::create_dir(&path)?;
+        Ok(Arc::new(Cgroup {
+            directory: File::open(&path)?,
+            events: File::open(path.join("cgroup.events"))?,
+            memory_events: File::open(path.join("memory.events"))?,
+            killed: AtomicBool::new(false),
+            path,
+        }))
+    }
+
+    /// A spare has seen no kill of either kind. That keeps its count of them at zero, and some
+    /// kernels kill whatever is later cloned into a cgroup that was once killed.
+    pub fn give_back(&self, cgroup: Arc<Cgroup>) {
+        let mut spare = self.spare.lock();
+        if spare.len() < MAX_SPARE && !cgroup.killed.load(Relaxed) && !cgroup.ran_out_of_memory() {
+            spare.push(cgroup);
+        }
+    }
+}
+
+impl Cgroup {
+    pub fn signal(&self, signal: i32) -> io::Result<()> {
+        if signal == libc::SIGKILL {
+            self.killed.store(true, Relaxed);
+            return fs::write(self.path.join("cgroup.kill"), "1");
+        }
+        for group in with_descendants(&self.path) {
+            let members = fs::read_to_string(group.join("cgroup.procs"))?;
+            for pid in members.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid > 1) {
+                // SAFETY: it takes no pointers. It fails only if the process has just gone.
+                unsafe { libc::kill(pid, signal) };
+            }
+        }
+        Ok(())
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        count(&self.memory_events, "oom_kill ").is_ok_and(|kills| kills > 0)
+    }
+
+    /// Also returns if the cgroup has been removed.
+    pub async fn emptied(&self) -> io::Result<()> {
+        if self.is_populated()? {
+            let changes =
+                descriptor::register(self.events.try_clone()?.into(), Interest::PRIORITY)?;
+            while self.is_populated()? {
+                changes.ready(Interest::PRIORITY).await?.clear_ready();
+            }
+        }
+        Ok(())
+    }
+
+    fn is_populated(&self) -> io::Result<bool> {
+        Ok(count(&self.events, "populated ")? > 0)
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        for group in with_descendants(&self.path).iter().rev() {
+            let _ = fs::remove_dir(group);
+        }
+    }
+}
+
+fn count(file: &File, label: &str) -> io::Result<u64> {
+    let mut text = [0; 256];
+    let length = file.read_at(&mut text, 0)?;
+    Ok(field(&String::from_utf8_lossy(&text[..length]), label).unwrap_or(0))
+}
+
+/// Parents come before their children.
+fn with_descendants(path: &Path) -> Vec<PathBuf> {
+    let mut groups = vec![path.to_owned()];
+    let mut next = 0;
+    while let Some(group) = groups.get(next) {
+        let entries = fs::read_dir(group).into_iter().flatten().flatten();
+        let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        groups.extend(children.map(|entry| entry.path()));
+        next += 1;
+    }
+    groups
+}
