@@ -9,18 +9,29 @@ use tokio::sync::watch;
 
 const TAIL_BYTES: usize = 4096;
 
+/// How far a guest has come, by its own account.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    #[default]
+    Silent,
+    Kernel,
+    Init,
+    Ready,
+}
+
+/// The first two appear only when the kernel is told to be verbose.
+const MILESTONES: [(&str, Stage); 3] =
+    [("Linux version", Stage::Kernel), ("Run /init", Stage::Init), (READY_LINE, Stage::Ready)];
+
 /// Firecracker cannot power off, and neither hypervisor ends when its guest halts. The kernel's
 /// last words are the only sign. A guest that fakes them ends nothing but itself.
-const LAST_WORDS: [&str; 3] = [
-    "reboot: Power down",
-    "reboot: System halted",
-    "reboot: Power off not available: System halted instead",
-];
+const LAST_WORDS: [&str; 3] =
+    ["reboot: Power down", "reboot: Power off not available", "reboot: System halted"];
 
 #[derive(Default)]
 pub struct Console {
     tail: VecDeque<u8>,
-    pub ready: bool,
+    pub stage: Stage,
     pub halted: bool,
 }
 
@@ -46,14 +57,14 @@ impl Console {
 
     fn push(&mut self, bytes: &[u8]) {
         for &byte in bytes.iter().filter(|&&byte| byte != b'\r') {
-            if byte == b'\n' {
-                self.ready |= self.ends_with(READY_LINE);
-                self.halted |= LAST_WORDS.iter().any(|words| self.ends_with(words));
-            }
             if self.tail.len() == TAIL_BYTES {
                 self.tail.pop_front();
             }
             self.tail.push_back(byte);
+            if let Some((_, stage)) = MILESTONES.iter().find(|(text, _)| self.ends_with(text)) {
+                self.stage = self.stage.max(*stage);
+            }
+            self.halted |= LAST_WORDS.iter().any(|words| self.ends_with(words));
         }
     }
 
@@ -74,13 +85,13 @@ mod tests {
 
     #[test]
     fn a_line_is_recognised_wherever_reads_split_it() {
-        let output = format!("noise\r\n{READY_LINE}\r\n");
+        let output = format!("noise\r\n{READY_LINE}");
         for split in 0..output.len() {
             let mut console = Console::default();
             console.push(&output.as_bytes()[..split]);
-            assert!(!console.ready);
+            assert_eq!(console.stage, Stage::Silent);
             console.push(&output.as_bytes()[split..]);
-            assert!(console.ready && !console.halted);
+            assert_eq!(console.stage, Stage::Ready);
         }
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use coppice_proto::guest::BUILDER_ARGUMENT;
 use tokio::time::timeout;
 
+use crate::console::{Console, Stage};
 use crate::diffs::{DiffPath, Shelf};
 use crate::error::{Error, Result};
 use crate::hypervisor::Hypervisor;
@@ -15,7 +16,9 @@ use crate::launcher::MIN_MEMORY_MIB;
 use crate::{Capture, Exit, Machine};
 
 const BOOT_DEADLINE: Duration = Duration::from_secs(300);
-const PROBE_DEADLINE: Duration = Duration::from_secs(10);
+/// A kernel speaks within a second even under nested emulation, but not on a KVM that only
+/// pretends to run it.
+const FIRST_WORDS_DEADLINE: Duration = Duration::from_secs(10);
 /// A request may have to wait for the guest's disk and memory to be fetched.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(600);
 
@@ -49,13 +52,19 @@ impl Vm {
     /// Returns once envd listens.
     pub async fn boot(&mut self, machine: &Machine, builder: bool) -> Result<()> {
         self.start_kernel(machine, if builder { BUILDER_ARGUMENT } else { "" }).await?;
-        self.await_console("booting", BOOT_DEADLINE, |console| console.ready).await
+        self.await_console("booting", BOOT_DEADLINE, Stage::Ready).await
     }
 
     pub(crate) async fn probe(&mut self) -> Result<()> {
         let machine = Machine { cpus: 1, memory_mib: MIN_MEMORY_MIB, volume: Default::default() };
-        self.start_kernel(&machine, "earlyprintk=ttyS0 loglevel=7").await?;
-        self.await_console("probing", PROBE_DEADLINE, |console| console.ready).await
+        self.start_kernel(&machine, "loglevel=7 earlyprintk=ttyS0").await?;
+        self.await_console(
+            "waiting for a guest kernel's first words",
+            FIRST_WORDS_DEADLINE,
+            Stage::Kernel,
+        )
+        .await?;
+        self.await_console("booting a kernel", BOOT_DEADLINE, Stage::Init).await
     }
 
     async fn start_kernel(&mut self, machine: &Machine, extra_arguments: &str) -> Result<()> {
@@ -70,9 +79,10 @@ impl Vm {
         &mut self,
         during: &'static str,
         deadline: Duration,
-        reached: fn(&crate::console::Console) -> bool,
+        stage: Stage,
     ) -> Result<()> {
         let process = self.parts().hypervisor.process();
+        let reached = |console: &Console| console.stage >= stage;
         let closed = |_| Error::Connection(io::ErrorKind::UnexpectedEof.into());
         let wait = async { process.console.wait_for(reached).await.map(drop).map_err(closed) };
         let outcome = timeout(deadline, wait).await;

@@ -18,6 +18,32 @@ pub struct Api {
     unanswered: usize,
 }
 
+/// Stops the log of requests, which would crowd the guest's words out of the console's tail. The
+/// SDK's own model of this request insists on a log file.
+pub struct LogWarningsOnly(serde_json::Value);
+
+impl Default for LogWarningsOnly {
+    fn default() -> Self {
+        Self(serde_json::json!({ "level": "Warning" }))
+    }
+}
+
+impl RequestTrait for LogWarningsOnly {
+    type Payload = serde_json::Value;
+
+    fn method(&self) -> &'static str {
+        "PUT"
+    }
+
+    fn path(&self) -> String {
+        "/logger".into()
+    }
+
+    fn payload(&self) -> &Self::Payload {
+        &self.0
+    }
+}
+
 struct Response {
     success: bool,
     body: Vec<u8>,

@@ -9,7 +9,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::Firecracker;
-use super::api::Api;
+use super::api::{Api, LogWarningsOnly};
 use super::cgroup::Hierarchy;
 use crate::error::{Context, Error, Result, needs, require};
 use crate::hypervisor::START_DEADLINE;
@@ -77,7 +77,10 @@ async fn connect(process: &mut Process, root: &Path) -> Result<Api> {
     loop {
         let output = process.console.changed().await;
         match UnixStream::connect(root.join(jail::SOCKET)).await {
-            Ok(stream) => return Ok(Api::new(stream)),
+            Ok(stream) => {
+                let mut api = Api::new(stream);
+                return api.call(LogWarningsOnly::default()).await.map(|()| api);
+            }
             Err(error) if output.is_err() => return Err(Error::Connection(error)),
             Err(_) => {}
         }
