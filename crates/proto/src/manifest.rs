@@ -1,7 +1,7 @@
-//! Questions that several services ask of a manifest.
+//! Questions that several services ask of a snapshot and its manifest.
 
 use crate::{
-    internal::{Manifest, Platform, Stacks},
+    internal::{Manifest, Platform, SnapshotRecord, Stacks},
     v1::Resources,
 };
 
@@ -15,6 +15,12 @@ impl Resources {
             memory_mib: or(self.memory_mib, defaults.memory_mib),
             disk_mib: or(self.disk_mib, defaults.disk_mib),
         }
+    }
+}
+
+impl SnapshotRecord {
+    pub fn id(&self) -> &str {
+        self.snapshot.as_ref().map_or("", |snapshot| &snapshot.id)
     }
 }
 

@@ -1,0 +1,141 @@
+//! The API's stated limits. Messages are held to gRPC's usual 4 MiB before they get here.
+
+use std::collections::BTreeMap;
+
+use coppice_net::Policy;
+use coppice_proto::{
+    Reason, ids,
+    time::Span,
+    v1::{Network, SandboxOptions},
+};
+use tonic::Result;
+
+pub const MAX_FORK: u32 = 100;
+pub const MAX_NAME_BYTES: usize = 128;
+pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
+pub const MAX_PROXY_HOST_BYTES: usize = 255;
+/// Of a timeout or a retention.
+pub const MAX_DAYS: i64 = 3650;
+pub const MAX_LABELS: usize = 256;
+pub const MAX_LABEL_BYTES: usize = 64 << 10;
+pub const MAX_VARIABLES: usize = 1024;
+pub const MAX_ENV_BYTES: usize = 512 << 10;
+/// Linux starts no program with a longer one.
+pub const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
+
+type Pairs = BTreeMap<String, String>;
+
+fn require(holds: bool, complaint: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Reason::InvalidArgument.error(complaint())) }
+}
+
+pub(crate) fn length(what: &str, text: &str, most: usize) -> Result<()> {
+    require(text.len() <= most, || format!("the {what} is longer than {most} bytes"))
+}
+
+pub(crate) fn name(what: &str, name: &str) -> Result<()> {
+    length(what, name, MAX_NAME_BYTES)?;
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    require(name.starts_with(plain) && name.chars().all(|c| plain(c) || "._-".contains(c)), || {
+        format!("the {what} {name:?} must match [a-z0-9][a-z0-9._-]*")
+    })
+}
+
+/// Empty means no name.
+pub(crate) fn template_name(text: &str) -> Result<()> {
+    if text.is_empty() {
+        return Ok(());
+    }
+    name("template name", text)?;
+    let id = text.strip_prefix(ids::SNAPSHOT_PREFIX).is_some_and(ids::is_random);
+    require(!id, || format!("the template name {text} looks like a snapshot's id"))
+}
+
+pub(crate) fn fork_count(count: u32) -> Result<()> {
+    require((1..=MAX_FORK).contains(&count), || {
+        format!("a fork's count is 1 to {MAX_FORK}, not {count}")
+    })
+}
+
+pub(crate) fn span(what: &str, span: Option<Span>) -> Result<()> {
+    let Span { seconds, nanos } = span.unwrap_or_default();
+    let valid = (0..=MAX_DAYS * 86_400).contains(&seconds) && (0..1_000_000_000).contains(&nanos);
+    require(valid, || format!("the {what} must be between zero and {MAX_DAYS} days"))
+}
+
+pub(crate) fn network(network: Option<&Network>) -> Result<()> {
+    let Some(network) = network else { return Ok(()) };
+    length("proxy host", &network.proxy_host, MAX_PROXY_HOST_BYTES)?;
+    require(network.proxy_host.bytes().all(|byte| byte.is_ascii_graphic()), || {
+        format!("the proxy host {:?} is no host name", network.proxy_host)
+    })?;
+    let policy = Policy::try_from(network);
+    policy.map(drop).map_err(|error| Reason::InvalidArgument.error(error.to_string()))
+}
+
+/// What a sandbox inherits counts too, or generations of forks could grow without bound.
+pub(crate) fn options(options: &SandboxOptions, mut labels: Pairs, mut env: Pairs) -> Result<()> {
+    span("timeout", options.timeout)?;
+    span("paused retention", options.lifecycle.and_then(|it| it.paused_retention))?;
+    network(options.network.as_ref())?;
+
+    labels.extend(options.labels.clone());
+    pairs("labels", &labels, MAX_LABELS, MAX_LABEL_BYTES)?;
+    env.extend(options.env.clone());
+    pairs("environment variables", &env, MAX_VARIABLES, MAX_ENV_BYTES)?;
+    options.env.iter().try_for_each(|(name, value)| variable(name, value))
+}
+
+fn pairs(what: &str, pairs: &Pairs, most: usize, most_bytes: usize) -> Result<()> {
+    let bytes: usize = pairs.iter().map(|(key, value)| key.len() + value.len()).sum();
+    require(pairs.len() <= most && bytes <= most_bytes, || {
+        format!("a sandbox has at most {most} {what}, of {most_bytes} bytes in all")
+    })
+}
+
+/// Values may be secrets, so no complaint repeats one.
+fn variable(name: &str, value: &str) -> Result<()> {
+    let shown = name.split('=').next().unwrap_or_default();
+    require(!name.is_empty() && !name.contains(['=', '\0']), || {
+        format!("the name of environment variable `{shown:.64}` is empty or holds `=` or NUL")
+    })?;
+    require(!value.contains('\0') && name.len() + value.len() <= MAX_VARIABLE_BYTES, || {
+        format!(
+            "environment variable `{shown:.64}` holds NUL or is over {MAX_VARIABLE_BYTES} bytes"
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn numbered(range: std::ops::Range<usize>) -> Pairs {
+        range.map(|number| (number.to_string(), String::new())).collect()
+    }
+
+    #[test]
+    fn inherited_labels_count_toward_the_limit() {
+        let added = SandboxOptions { labels: numbered(0..2), ..SandboxOptions::default() };
+        assert!(options(&added, numbered(0..MAX_LABELS), Pairs::new()).is_ok());
+        assert!(options(&added, numbered(1..MAX_LABELS + 1), Pairs::new()).is_err());
+    }
+
+    #[test]
+    fn a_bad_variable_is_named_without_its_value() {
+        for (name, value) in [("TOKEN=hunter2", ""), ("TOKEN", "hunter2\0")] {
+            let refusal = variable(name, value).unwrap_err();
+            assert!(refusal.message().contains("TOKEN") && !refusal.message().contains("hunter2"));
+        }
+    }
+
+    #[test]
+    fn a_template_name_can_be_neither_a_path_nor_an_id() {
+        for bad in ["a/b", "..", "Base", &ids::snapshot(), &"a".repeat(MAX_NAME_BYTES + 1)] {
+            assert!(template_name(bad).is_err(), "{bad}");
+        }
+        for good in ["", "snap-test", "py3.12_slim"] {
+            assert!(template_name(good).is_ok(), "{good}");
+        }
+    }
+}

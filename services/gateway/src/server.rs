@@ -1,0 +1,87 @@
+//! The native API as a service: on a socket, or in process for the gateway's other protocols.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use coppice_proto::{
+    Link, PUBLIC_DESCRIPTORS,
+    v1::{
+        admin_server::AdminServer, sandboxes_server::SandboxesServer,
+        snapshots_server::SnapshotsServer,
+    },
+};
+use http::Request;
+use tokio::net::TcpListener;
+use tonic::{
+    body::Body,
+    service::Routes,
+    transport::{Server, server::TcpIncoming},
+};
+use tower::{BoxError, ServiceExt};
+
+use crate::{Caller, Gateway};
+
+/// Calls outside this package, health and reflection, need no key.
+const PACKAGE: &str = "/coppice.";
+const STREAM_WINDOW: u32 = 1 << 20;
+/// Large, so that streams which nobody reads do not starve the rest of their connection.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+const FRAME_BYTES: u32 = 256 << 10;
+const STREAMS_PER_CONNECTION: u32 = 10_000;
+/// Finds clients that vanished, whose streams would otherwise stay open.
+const PING_INTERVAL: Duration = Duration::from_secs(60);
+
+impl Gateway {
+    /// The whole native API, acting as `caller`.
+    pub fn api(&self, caller: Caller) -> Link {
+        let routes = self.routes.get_or_init(|| self.routes().prepare()).clone();
+        Link::new(routes.map_request(move |mut request: Request<Body>| {
+            request.extensions_mut().insert(caller.clone());
+            request
+        }))
+    }
+
+    /// Serves gRPC until the future is dropped.
+    pub async fn serve(self, listener: TcpListener) -> Result<(), BoxError> {
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(PUBLIC_DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let (_reporter, health) = tonic_health::server::health_reporter();
+        let routes = self
+            .routes()
+            .add_service(health)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?)
+            .prepare();
+        let guarded = tower::service_fn(move |mut request: Request<Body>| {
+            let (gateway, routes) = (self.clone(), routes.clone());
+            async move {
+                if request.uri().path().starts_with(PACKAGE) {
+                    match gateway.authenticate_bearer(request.headers()).await {
+                        Ok(caller) => request.extensions_mut().insert(caller),
+                        Err(refusal) => return Ok::<_, Infallible>(refusal.into_http()),
+                    };
+                }
+                routes.oneshot(request).await
+            }
+        });
+        let server = Server::builder()
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(FRAME_BYTES)
+            .max_concurrent_streams(STREAMS_PER_CONNECTION)
+            .http2_keepalive_interval(Some(PING_INTERVAL))
+            .http2_keepalive_timeout(Some(PING_INTERVAL));
+        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+        Ok(server.serve_with_incoming(guarded, incoming).await?)
+    }
+
+    fn routes(&self) -> Routes {
+        let handlers = Self { config: self.config.clone(), routes: Arc::default() };
+        let routes = Routes::new(SandboxesServer::new(handlers.clone()))
+            .add_service(SnapshotsServer::new(handlers.clone()))
+            .add_service(AdminServer::new(handlers.clone()));
+        coppice_relay::add_to(routes, handlers)
+    }
+}

@@ -1,0 +1,76 @@
+//! `coppice.v1.Snapshots`.
+
+use coppice_proto::{
+    Reason,
+    internal::{
+        ListCatalogRequest, NodeImportRequest, PlaceRequest, SnapshotQuery, SnapshotRecord,
+    },
+    v1::{snapshots_server::Snapshots, *},
+};
+use coppice_relay::{peek, resume};
+use futures::StreamExt;
+use tonic::{Request, Response, Result, Streaming};
+
+use crate::{Caller, Gateway, limits};
+
+const DEFAULT_RESOURCES: Resources = Resources { cpus: 1, memory_mib: 512, disk_mib: 8192 };
+
+impl Gateway {
+    pub(crate) async fn resolve(&self, caller: &Caller, name: &str) -> Result<SnapshotRecord> {
+        Ok(self.catalog().resolve(query(caller, name)).await?.into_inner())
+    }
+}
+
+#[tonic::async_trait]
+impl Snapshots for Gateway {
+    async fn create(&self, call: Request<CreateSnapshotRequest>) -> Result<Response<Snapshot>> {
+        let (_, call, request) = call.into_parts();
+        limits::template_name(&request.name)?;
+        self.owner(&call, &request.sandbox_id)?.snapshot(request).await
+    }
+
+    async fn import(&self, call: Request<Streaming<ImportRequest>>) -> Result<Response<Snapshot>> {
+        let (caller, mut rest) = (Caller::of(call.extensions())?, call.into_inner());
+        let mut first = peek(&mut rest).await?;
+        let missing = || Reason::InvalidArgument.error("the first message must hold the options");
+        let options = first.options.as_mut().ok_or_else(missing)?;
+        limits::template_name(&options.name)?;
+        limits::length("user", &options.user, limits::MAX_NAME_BYTES)?;
+        if options.shared {
+            caller.must_be_admin("share a template")?;
+        }
+        let resources = Some(options.resources.unwrap_or_default().or(DEFAULT_RESOURCES));
+        options.resources = resources;
+
+        let mut node =
+            self.place(PlaceRequest { resources, count: 1, ..PlaceRequest::default() }).await?;
+        let mut tenant = caller.tenant;
+        let wrap =
+            move |part| NodeImportRequest { tenant: std::mem::take(&mut tenant), part: Some(part) };
+        node.import(resume(first, rest).map(wrap)).await
+    }
+
+    async fn get(&self, call: Request<SnapshotRef>) -> Result<Response<Snapshot>> {
+        let record =
+            self.resolve(&Caller::of(call.extensions())?, &call.get_ref().snapshot).await?;
+        Ok(Response::new(record.snapshot.unwrap_or_default()))
+    }
+
+    async fn list(
+        &self,
+        call: Request<ListSnapshotsRequest>,
+    ) -> Result<Response<ListSnapshotsResponse>> {
+        let tenant = Caller::of(call.extensions())?.tenant;
+        self.catalog().list(ListCatalogRequest { tenant, filter: Some(call.into_inner()) }).await
+    }
+
+    async fn delete(&self, call: Request<SnapshotRef>) -> Result<Response<DeleteResponse>> {
+        self.catalog()
+            .delete(query(&Caller::of(call.extensions())?, &call.get_ref().snapshot))
+            .await
+    }
+}
+
+fn query(caller: &Caller, name: &str) -> SnapshotQuery {
+    SnapshotQuery { tenant: caller.tenant.clone(), admin: caller.admin, snapshot: name.into() }
+}

@@ -1,0 +1,163 @@
+//! Talking to envd, which may be dead, slow or an impostor.
+
+use std::{fmt::Display, time::Duration};
+
+use bytes::Bytes;
+use coppice_net::Namespace;
+use coppice_proto::{
+    Link, Reason,
+    guest::ENVD_PORT,
+    internal::{FreezeRequest, GuestDefaults, HandshakeRequest, envd_client::EnvdClient},
+    time,
+    v1::{ExecRequest, commands_client::CommandsClient},
+};
+use http::{Request, Uri, uri::Scheme};
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Result, Status, body::Body};
+use tower::BoxError;
+
+use super::Guest;
+
+/// Far above what a guest needs on an overloaded, emulated node.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// What the node buffers for a stream that nobody reads.
+const STREAM_WINDOW: u32 = 1 << 20;
+/// Bounds all of one guest's streams together.
+const CONNECTION_WINDOW: u32 = 256 << 20;
+const FRAME_BYTES: u32 = 256 << 10;
+const MAX_MESSAGE_CHARS: usize = 1024;
+
+/// Dropping it closes the socket, whatever streams are open.
+pub struct Connection {
+    sender: SendRequest<Body>,
+    _driver: AbortOnDropHandle<hyper::Result<()>>,
+}
+
+impl Connection {
+    pub async fn open(namespace: &Namespace) -> Result<Self> {
+        let socket =
+            patiently(async { namespace.connect(ENVD_PORT).await.map_err(unresponsive) }).await?;
+        // A lingering socket would keep the namespace alive after its guest.
+        socket.set_zero_linger().map_err(unresponsive)?;
+        let (sender, driver) = Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PATIENCE / 4)
+            .keep_alive_timeout(PATIENCE)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(FRAME_BYTES)
+            .handshake(TokioIo::new(socket))
+            .await
+            .map_err(unresponsive)?;
+        Ok(Self { sender, _driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.sender.is_closed()
+    }
+
+    pub fn link(&self) -> Link {
+        let sender = self.sender.clone();
+        Link::new(tower::service_fn(move |mut request: Request<Body>| {
+            let mut sender = sender.clone();
+            async move {
+                let path = request.uri().path();
+                *request.uri_mut() = Uri::builder()
+                    .scheme(Scheme::HTTP)
+                    .authority("envd")
+                    .path_and_query(path)
+                    .build()?;
+                Ok::<_, BoxError>(sender.send_request(request).await?.map(Body::new))
+            }
+        }))
+    }
+}
+
+/// Who a guest is to be.
+#[derive(Default)]
+pub struct Identity {
+    pub sandbox_id: String,
+    pub template: String,
+    pub defaults: Option<GuestDefaults>,
+    /// Its commands so far only warmed it up.
+    pub forget_commands: bool,
+}
+
+impl Guest {
+    pub async fn handshake(&mut self, identity: Identity) -> Result<()> {
+        let mut envd = EnvdClient::new(self.link().await?);
+        let Identity { sandbox_id, template, defaults, forget_commands } = identity;
+        let entropy = Bytes::copy_from_slice(&rand::random::<[u8; 64]>());
+        let now = Some(time::now());
+        let request =
+            HandshakeRequest { sandbox_id, template, now, entropy, defaults, forget_commands };
+        patiently(envd.handshake(request)).await.map(drop)
+    }
+
+    /// Runs a command that does nothing, so that the first real one finds its pages in place.
+    pub async fn warm_up(&mut self, defaults: Option<GuestDefaults>) -> Result<()> {
+        self.handshake(Identity { sandbox_id: "coppice".into(), defaults, ..Identity::default() })
+            .await?;
+        let mut commands = CommandsClient::new(self.link().await?);
+        let timeout = Some(time::span(PATIENCE / 4));
+        let nothing = ExecRequest { script: ":".into(), timeout, ..ExecRequest::default() };
+        let outcome = patiently(async {
+            let mut events = commands.exec(nothing).await?.into_inner();
+            while events.message().await?.is_some() {}
+            Ok(())
+        });
+        // An image may lack a shell or its own user, and still be of use.
+        match outcome.await {
+            Err(error) if Reason::of(&error) == Some(Reason::GuestUnresponsive) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn set_frozen(&mut self, frozen: bool) -> Result<()> {
+        let mut envd = EnvdClient::new(self.link().await?);
+        patiently(envd.freeze(FreezeRequest { frozen })).await.map(drop)
+    }
+}
+
+async fn patiently<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(PATIENCE, call).await.map_err(unresponsive)?.map_err(distrust)
+}
+
+/// A guest may speak of its own files and commands. It may not pose as Coppice, say, by claiming
+/// that a key is wrong or that a retry is safe.
+pub fn distrust(status: Status) -> Status {
+    use Reason::*;
+    let message: String = status.message().chars().take(MAX_MESSAGE_CHARS).collect();
+    match Reason::of(&status) {
+        Some(
+            reason @ (InvalidArgument | CommandNotFound | UserNotFound | FileNotFound | FileExists
+            | GuestRefused | GuestFull | GuestUnresponsive | PortClosed
+            | IdempotencyConflict),
+        ) => reason.error(message),
+        _ => unresponsive(message),
+    }
+}
+
+fn unresponsive(cause: impl Display) -> Status {
+    Reason::GuestUnresponsive.error(format!("the guest's agent gave no proper answer: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_cannot_pose_as_coppice() {
+        for claim in [Reason::Unauthenticated, Reason::Unavailable, Reason::SandboxNotFound] {
+            assert_eq!(Reason::of(&distrust(claim.error(""))), Some(Reason::GuestUnresponsive));
+        }
+        let mut flood = Reason::FileNotFound.error("x".repeat(1 << 20));
+        flood.metadata_mut().insert("set-cookie", "a".parse().unwrap());
+        let passed = distrust(flood);
+        assert_eq!(Reason::of(&passed), Some(Reason::FileNotFound));
+        assert_eq!(passed.message().len(), MAX_MESSAGE_CHARS);
+        assert!(!passed.metadata().contains_key("set-cookie"));
+    }
+}

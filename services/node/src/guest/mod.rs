@@ -1,0 +1,132 @@
+//! A VM with its volume and its line to envd. Create, resume and fork are all `Guest::start`.
+
+mod capture;
+mod envd;
+mod volume;
+
+use coppice_net::Policy;
+use coppice_proto::{
+    Link, OrInternal, Reason,
+    internal::Manifest,
+    refusals,
+    v1::{EndCause, Network, Resources},
+};
+use coppice_vmm::{Exit, Machine};
+use tonic::Result;
+
+pub use self::{
+    capture::{Captured, Depth},
+    envd::{Identity, distrust},
+};
+use self::{envd::Connection, volume::Volume};
+use crate::{Node, slots::Slot};
+
+/// End one with `destroy`.
+pub struct Guest {
+    node: Node,
+    resources: Resources,
+    slot: Slot,
+    volume: Volume,
+    connection: Option<Connection>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Run,
+    Build,
+}
+
+impl Guest {
+    /// Loads the manifest's memory, or boots its disk if it has none.
+    pub async fn start(node: &Node, manifest: &Manifest) -> Result<Self> {
+        Self::start_for(Purpose::Run, node, manifest).await
+    }
+
+    /// Boots a builder on an empty filesystem.
+    pub async fn start_builder(node: &Node, resources: Resources) -> Result<Self> {
+        let blank = Manifest { resources: Some(resources), ..Manifest::default() };
+        Self::start_for(Purpose::Build, node, &blank).await
+    }
+
+    async fn start_for(purpose: Purpose, node: &Node, manifest: &Manifest) -> Result<Self> {
+        let (launcher, resources) =
+            (&node.config.hypervisor.launcher, manifest.resources.unwrap_or_default());
+        let fits = launcher.check_size(resources.cpus, resources.memory_mib);
+        fits.map_err(|error| Reason::ImpossibleSize.error(error.to_string()))?;
+        if let Some(origin) =
+            manifest.platform.as_ref().filter(|it| !launcher.platform().can_load(it))
+        {
+            return Err(refusals::cannot_load(origin));
+        }
+
+        let slot = node.take_slot().await?;
+        let volume = match Volume::attach(node, slot.uid, manifest).await {
+            Ok(volume) => volume,
+            Err(error) => {
+                slot.vm.destroy().await;
+                return Err(error);
+            }
+        };
+        let mut guest = Self { node: node.clone(), resources, slot, volume, connection: None };
+        let started = guest.power_on(purpose, manifest.has_memory()).await;
+        guest.keep_if(started).await
+    }
+
+    async fn power_on(&mut self, purpose: Purpose, has_memory: bool) -> Result<()> {
+        let Resources { cpus, memory_mib, .. } = self.resources;
+        let machine = Machine { cpus, memory_mib, volume: self.volume.files.clone() };
+        if has_memory {
+            return self.slot.vm.load(&machine).await.or_internal("restoring a VM");
+        }
+        if purpose == Purpose::Build {
+            self.volume.format(&self.node.config.files).await?;
+        }
+        self.slot.vm.boot(&machine, purpose == Purpose::Build).await.or_internal("booting a VM")
+    }
+
+    /// Destroys the guest if a step of its preparation failed.
+    pub async fn keep_if(self, step: Result<()>) -> Result<Self> {
+        match step {
+            Ok(()) => Ok(self),
+            Err(error) => {
+                self.destroy().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// The way to envd, connected again if the last connection broke.
+    pub async fn link(&mut self) -> Result<Link> {
+        if let Some(connection) = self.connection.as_ref().filter(|it| it.is_open()) {
+            return Ok(connection.link());
+        }
+        Ok(self.connection.insert(Connection::open(&self.slot.namespace).await?).link())
+    }
+
+    pub fn set_policy(&self, policy: Policy) {
+        self.slot.namespace.set_policy(policy);
+    }
+
+    /// Waits for the VM to end by itself. Safe to cancel.
+    pub async fn exited(&mut self) -> EndCause {
+        match self.slot.vm.exited().await {
+            Exit::Guest => EndCause::GuestStopped,
+            Exit::Hypervisor => EndCause::Lost,
+        }
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        self.slot.vm.has_exited()
+    }
+
+    pub async fn destroy(self) {
+        drop(self.connection);
+        self.slot.vm.destroy().await;
+        self.volume.detach().await;
+    }
+}
+
+pub fn policy(network: Option<&Network>) -> Result<Policy> {
+    Policy::try_from(network.unwrap_or(&Network::default()))
+        .map_err(|error| Reason::InvalidArgument.error(error.to_string()))
+}

@@ -1,0 +1,79 @@
+//! Calls on their way into a guest.
+
+use std::time::Duration;
+
+use coppice_proto::{Link, Reason, refusals, v1::EndCause};
+use coppice_relay::{Hop, Router};
+use futures::FutureExt;
+use tokio::{sync::watch, time::timeout};
+use tonic::{Extensions, Result, Status};
+
+use crate::{Node, guest::distrust};
+
+/// A dying guest can break its connection a moment before its VM ends.
+const DYING: Duration = Duration::from_secs(2);
+
+/// Why a guest went away.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Departure {
+    Paused,
+    Ended(EndCause),
+}
+
+pub struct GuestHop {
+    sandbox_id: String,
+    link: Link,
+    departure: watch::Receiver<Option<Departure>>,
+}
+
+impl Router for Node {
+    type Hop = GuestHop;
+
+    async fn route(&self, _: &Extensions, sandbox_id: &str) -> Result<GuestHop> {
+        self.ask(sandbox_id, |owner| owner.reach().boxed()).await
+    }
+}
+
+impl GuestHop {
+    pub fn new(
+        sandbox_id: String,
+        link: Link,
+        departure: watch::Receiver<Option<Departure>>,
+    ) -> Self {
+        Self { sandbox_id, link, departure }
+    }
+
+    async fn departed(&self) -> Status {
+        let departure =
+            self.departure.clone().wait_for(Option::is_some).await.ok().and_then(|it| *it);
+        match departure.unwrap_or(Departure::Ended(EndCause::Lost)) {
+            Departure::Paused => refusals::sandbox_paused(&self.sandbox_id),
+            Departure::Ended(cause) => refusals::sandbox_ended(&self.sandbox_id, cause),
+        }
+    }
+}
+
+impl Hop for GuestHop {
+    fn link(&self) -> Link {
+        self.link.clone()
+    }
+
+    async fn hear<T: Send>(&self, answer: impl Future<Output = Result<T>> + Send) -> Result<T> {
+        let error = tokio::select! {
+            biased;
+            answer = answer => match answer {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            },
+            departed = self.departed() => return Err(departed),
+        };
+        if Reason::of(&error).is_some() {
+            return Err(distrust(error));
+        }
+        Err(timeout(DYING, self.departed()).await.unwrap_or_else(|_| distrust(error)))
+    }
+
+    fn guest_stopped(&self) -> bool {
+        *self.departure.borrow() == Some(Departure::Ended(EndCause::GuestStopped))
+    }
+}

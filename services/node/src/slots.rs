@@ -1,0 +1,88 @@
+//! Everything that a VM needs which does not depend on what it will run, made ahead of time.
+
+use std::{
+    collections::VecDeque,
+    os::fd::AsFd,
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
+
+use coppice_net::Namespace;
+use coppice_proto::OrInternal;
+use coppice_vmm::Vm;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tonic::Result;
+
+use crate::Node;
+
+/// Above the ranges that systemd and container runtimes hand out by default.
+pub const FIRST_UID: u32 = 0x7100_0000;
+const UID_COUNT: u32 = 0x0800_0000;
+/// How long a pool rests after it failed to fill.
+pub const RETRY_AFTER: Duration = Duration::from_secs(5);
+
+/// A started, idle hypervisor with a user and a network of its own.
+pub struct Slot {
+    pub uid: u32,
+    pub namespace: Namespace,
+    pub vm: Vm,
+}
+
+pub struct Slots {
+    spare: Mutex<VecDeque<Slot>>,
+    taken: Notify,
+    next_uid: AtomicU32,
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        // A random start keeps two nodes on one machine apart.
+        let next_uid = AtomicU32::new(rand::random());
+        Self { spare: Mutex::default(), taken: Notify::new(), next_uid }
+    }
+}
+
+impl Node {
+    pub(crate) async fn take_slot(&self) -> Result<Slot> {
+        loop {
+            let Some(mut slot) = self.slots.spare.lock().pop_front() else {
+                return self.make_slot().await;
+            };
+            self.slots.taken.notify_one();
+            if !slot.vm.has_exited() {
+                return Ok(slot);
+            }
+            slot.vm.destroy().await;
+        }
+    }
+
+    pub(crate) async fn keep_spare_slots(self) {
+        while self.stopping.run_until_cancelled(self.slot_wanted()).await.is_some() {
+            match self.make_slot().await {
+                Ok(slot) => self.slots.spare.lock().push_back(slot),
+                Err(error) => {
+                    tracing::warn!("{}", error.message());
+                    self.stopping.run_until_cancelled(tokio::time::sleep(RETRY_AFTER)).await;
+                }
+            }
+        }
+        let spare = std::mem::take(&mut *self.slots.spare.lock());
+        join_all(spare.into_iter().map(|slot| slot.vm.destroy())).await;
+    }
+
+    async fn slot_wanted(&self) {
+        while self.slots.spare.lock().len() >= self.config.spare_vms {
+            self.slots.taken.notified().await;
+        }
+        self.pace.lull().await;
+    }
+
+    async fn make_slot(&self) -> Result<Slot> {
+        let uid = FIRST_UID + self.slots.next_uid.fetch_add(1, Ordering::Relaxed) % UID_COUNT;
+        let namespace = self.config.egress.namespace(uid).await.or_internal("making a network")?;
+        let vm = self.config.hypervisor.launcher.spawn(uid, namespace.as_fd()).await;
+        Ok(Slot { uid, vm: vm.or_internal("starting a hypervisor")?, namespace })
+    }
+}

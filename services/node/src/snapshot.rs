@@ -1,0 +1,79 @@
+//! From a capture to a snapshot in the catalogue. A durable one is published twice: as pending, so
+//! that its layers are named while they are stored, and then for use.
+
+use coppice_proto::{
+    internal::{GuestDefaults, LayerIds, Manifest, SnapshotRecord},
+    time,
+    v1::{CreateSnapshotRequest, Snapshot},
+};
+use coppice_records::{Transaction, keys};
+use futures::FutureExt;
+use tonic::Result;
+
+use crate::{Node, guest::Captured};
+
+impl Node {
+    pub(crate) async fn take_snapshot(self, request: CreateSnapshotRequest) -> Result<Snapshot> {
+        let id = request.sandbox_id.clone();
+        let record = self.ask(&id, |owner| owner.snapshot(request).boxed()).await?;
+        Ok(self.complete(record).await?.snapshot.unwrap_or_default())
+    }
+
+    /// Fills in what follows from the capture.
+    pub(crate) fn describe(
+        &self,
+        snapshot: Snapshot,
+        captured: Captured,
+        tenant: String,
+        defaults: Option<GuestDefaults>,
+    ) -> SnapshotRecord {
+        let Captured { manifest, added_memory_bytes, added_disk_bytes, .. } = captured;
+        SnapshotRecord {
+            pending: !snapshot.node_local,
+            snapshot: Some(Snapshot {
+                resources: manifest.resources,
+                disk_only: !manifest.has_memory(),
+                added_memory_bytes,
+                added_disk_bytes,
+                created_at: Some(time::now()),
+                ..snapshot
+            }),
+            tenant,
+            manifest: Some(manifest),
+            defaults,
+            node_id: self.config.id.clone(),
+            booted_from: String::new(),
+        }
+    }
+
+    /// Makes a pending snapshot durable and usable, or withdraws it.
+    pub(crate) async fn complete(&self, mut record: SnapshotRecord) -> Result<SnapshotRecord> {
+        if !std::mem::take(&mut record.pending) {
+            return Ok(record);
+        }
+        let completion = async {
+            self.upload(&record.manifest.clone().unwrap_or_default()).await?;
+            self.catalog().publish(record.clone()).await
+        };
+        if let Err(error) = completion.await {
+            self.withdraw(&record).await?;
+            return Err(error);
+        }
+        Ok(record)
+    }
+
+    /// Removes a record that callers cannot see, and so has no name.
+    pub(crate) async fn withdraw(&self, record: &SnapshotRecord) -> Result<()> {
+        self.records()
+            .commit(Transaction::new().remove(&keys::snapshot(record.id())))
+            .await
+            .map(drop)
+    }
+
+    pub(crate) async fn upload(&self, manifest: &Manifest) -> Result<()> {
+        self.disk_server()
+            .upload(LayerIds { ids: manifest.layers().cloned().collect() })
+            .await
+            .map(drop)
+    }
+}

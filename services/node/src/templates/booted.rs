@@ -1,0 +1,118 @@
+//! A disk-only snapshot is booted once for each size, and captured. Sandboxes restore that copy.
+
+use std::collections::HashMap;
+
+use coppice_proto::{
+    OrInternal, ids,
+    internal::{Manifest, SnapshotRecord},
+    refusals,
+    v1::{Resources, Snapshot},
+};
+use coppice_records::{Guard, Transaction, keys};
+use futures::future::{BoxFuture, FutureExt, Shared};
+use parking_lot::Mutex;
+use prost::Message;
+use sha2::{Digest, Sha256};
+use tonic::Result;
+
+use crate::{
+    Node,
+    guest::{Depth, Guest},
+};
+
+/// The boots under way, by their copy's id. Callers that want the same one share it.
+pub type Boots = Mutex<HashMap<String, Shared<BoxFuture<'static, Result<SnapshotRecord>>>>>;
+
+impl Node {
+    pub(crate) async fn booted_copy(
+        &self,
+        source: SnapshotRecord,
+        resources: Resources,
+    ) -> Result<SnapshotRecord> {
+        let id = self.copy_id(source.id(), resources);
+        let copy = match self.stored_copy(&id)? {
+            Some(copy) => copy,
+            None => self.join_boot(id, source, resources)?.await?,
+        };
+        self.keep_warm(&copy);
+        Ok(copy)
+    }
+
+    /// A new hypervisor, kernel or envd gives a new id, and so a fresh boot.
+    pub(crate) fn copy_id(&self, source_id: &str, resources: Resources) -> String {
+        let platform = self.config.hypervisor.launcher.platform();
+        let inputs = [
+            format!("{}/{source_id}/", self.config.id).into_bytes(),
+            resources.encode_length_delimited_to_vec(),
+            platform.encode_to_vec(),
+        ];
+        format!("{}{}", ids::SNAPSHOT_PREFIX, ids::from_bytes(&Sha256::digest(inputs.concat())))
+    }
+
+    fn stored_copy(&self, id: &str) -> Result<Option<SnapshotRecord>> {
+        Ok(self.records().get(&keys::snapshot(id))?.map(|it| it.value).filter(|it| !it.pending))
+    }
+
+    fn join_boot(
+        &self,
+        id: String,
+        source: SnapshotRecord,
+        resources: Resources,
+    ) -> Result<impl Future<Output = Result<SnapshotRecord>>> {
+        self.must_be_open()?;
+        let node = self.clone();
+        let mut boots = self.templates.boots.lock();
+        let boot = boots.entry(id.clone()).or_insert_with(|| {
+            let task = self.tasks.spawn(async move {
+                let copy = node.boot_copy(&id, source, resources).await;
+                node.templates.boots.lock().remove(&id);
+                copy
+            });
+            task.map(|ended| ended.or_internal("booting a template")?).boxed().shared()
+        });
+        Ok(boot.clone())
+    }
+
+    async fn boot_copy(
+        &self,
+        id: &str,
+        source: SnapshotRecord,
+        resources: Resources,
+    ) -> Result<SnapshotRecord> {
+        // The last boot may have finished since the caller looked.
+        if let Some(copy) = self.stored_copy(id)? {
+            return Ok(copy);
+        }
+        let _seat = self.admission.admit()?;
+        let disk =
+            Manifest { resources: Some(resources), ..source.manifest.clone().unwrap_or_default() };
+        let mut guest = Guest::start(self, &disk).await?;
+        let recorded = self.record_copy(&mut guest, id, source).await;
+        guest.destroy().await;
+        self.complete(recorded?).await
+    }
+
+    async fn record_copy(
+        &self,
+        guest: &mut Guest,
+        id: &str,
+        source: SnapshotRecord,
+    ) -> Result<SnapshotRecord> {
+        guest.warm_up(source.defaults.clone()).await?;
+        let captured = guest.stop_and_capture(Depth::Everything).await?;
+        let booted_from = source.id().to_owned();
+        let node_local = source.snapshot.is_some_and(|it| it.node_local);
+        let snapshot = Snapshot { id: id.into(), node_local, ..Snapshot::default() };
+        let copy = SnapshotRecord {
+            booted_from,
+            ..self.describe(snapshot, captured, source.tenant, source.defaults)
+        };
+
+        let source_exists = Guard::present(&keys::snapshot(&copy.booted_from));
+        let put = Transaction::new().when(source_exists).put(&keys::snapshot(id), &copy);
+        match self.records().commit(put).await? {
+            Some(_) => Ok(copy),
+            None => Err(refusals::snapshot_not_found(&copy.booted_from)),
+        }
+    }
+}

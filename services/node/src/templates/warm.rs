@@ -1,0 +1,109 @@
+//! Restored guests that wait for the templates in use. Only booted copies have them: a user's own
+//! processes must not run before a sandbox is asked for.
+
+use std::collections::VecDeque;
+
+use coppice_proto::internal::SnapshotRecord;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tonic::Result;
+
+use crate::{Node, guest::Guest, slots::RETRY_AFTER};
+
+const MAX_POOLS: usize = 4;
+
+#[derive(Default)]
+pub struct Pools {
+    /// Most recently used first.
+    pools: Mutex<VecDeque<Pool>>,
+    changed: Notify,
+}
+
+struct Pool {
+    copy: SnapshotRecord,
+    guests: VecDeque<Guest>,
+}
+
+impl Node {
+    pub(super) fn keep_warm(&self, copy: &SnapshotRecord) {
+        let mut pools = self.templates.warm.pools.lock();
+        let known = pools.iter().position(|pool| pool.copy.id() == copy.id());
+        let pool = known.and_then(|index| pools.remove(index));
+        pools.push_front(
+            pool.unwrap_or_else(|| Pool { copy: copy.clone(), guests: VecDeque::new() }),
+        );
+        if pools.len() > MAX_POOLS {
+            self.discard(pools.pop_back().into_iter().flat_map(|pool| pool.guests));
+        }
+        self.templates.warm.changed.notify_one();
+    }
+
+    pub(crate) fn take_warm_guest(&self, copy_id: &str) -> Option<Guest> {
+        let mut pools = self.templates.warm.pools.lock();
+        let pool = pools.iter_mut().find(|pool| pool.copy.id() == copy_id)?;
+        self.templates.warm.changed.notify_one();
+        loop {
+            let mut guest = pool.guests.pop_front()?;
+            if !guest.has_exited() {
+                return Some(guest);
+            }
+            self.discard([guest]);
+        }
+    }
+
+    pub(crate) fn drop_warm_guests(&self, copy_id: &str) {
+        let mut pools = self.templates.warm.pools.lock();
+        let known = pools.iter().position(|pool| pool.copy.id() == copy_id);
+        self.discard(
+            known.and_then(|index| pools.remove(index)).into_iter().flat_map(|pool| pool.guests),
+        );
+    }
+
+    pub(crate) async fn keep_warm_guests(self) {
+        while let Some(copy) = self.stopping.run_until_cancelled(self.guest_wanted()).await {
+            match self.warm_guest(&copy).await {
+                Ok(guest) => self.add_to_pool(copy.id(), guest),
+                Err(error) => {
+                    tracing::warn!("warming a guest: {}", error.message());
+                    self.drop_warm_guests(copy.id());
+                    self.stopping.run_until_cancelled(tokio::time::sleep(RETRY_AFTER)).await;
+                }
+            }
+        }
+        let pools = std::mem::take(&mut *self.templates.warm.pools.lock());
+        join_all(pools.into_iter().flat_map(|pool| pool.guests).map(Guest::destroy)).await;
+    }
+
+    async fn guest_wanted(&self) -> SnapshotRecord {
+        let Pools { pools, changed } = &self.templates.warm;
+        loop {
+            self.pace.lull().await;
+            if let Some(pool) =
+                pools.lock().iter().find(|pool| pool.guests.len() < self.config.warm_guests)
+            {
+                return pool.copy.clone();
+            }
+            changed.notified().await;
+        }
+    }
+
+    async fn warm_guest(&self, copy: &SnapshotRecord) -> Result<Guest> {
+        let mut guest = Guest::start(self, &copy.manifest.clone().unwrap_or_default()).await?;
+        let warmed = guest.warm_up(copy.defaults.clone()).await;
+        guest.keep_if(warmed).await
+    }
+
+    fn add_to_pool(&self, copy_id: &str, guest: Guest) {
+        match self.templates.warm.pools.lock().iter_mut().find(|pool| pool.copy.id() == copy_id) {
+            Some(pool) => pool.guests.push_back(guest),
+            None => self.discard([guest]),
+        }
+    }
+
+    fn discard(&self, guests: impl IntoIterator<Item = Guest>) {
+        for guest in guests {
+            self.tasks.spawn(guest.destroy());
+        }
+    }
+}
