@@ -19,7 +19,6 @@ use crate::{
     cache::Cache,
     fuse::{Files, Mount},
     service::Service,
-    stacks::SharedStacks,
     ublk,
     volume::Storage,
 };
@@ -96,7 +95,8 @@ impl Server {
             let files = Arc::new(Files::default());
             let mount = Mount::new(&mount, &files).map_err(|error| Error::Mount(mount, error))?;
             let listener = listen(&socket).map_err(|error| Error::Listen(socket.clone(), error))?;
-            let storage = Storage { cache, stacks: SharedStacks::default(), files, devices };
+            let (stacks, evicting) = Default::default();
+            let storage = Storage { cache, stacks, files, devices, evicting };
             Ok(Self { socket, listener, mount, storage: Arc::new(storage) })
         })
         .await

@@ -100,7 +100,7 @@ impl DiskServer for Service {
     async fn evict(&self, request: Request<LayerIds>) -> Result<Response<EvictResponse>> {
         let (ids, storage) = (request.into_inner().ids, self.storage.clone());
         check_ids(&ids)?;
-        blocking(move || storage.evict(ids)).await;
+        blocking(move || storage.evict(&ids)).await;
         Ok(Response::new(EvictResponse {}))
     }
 }

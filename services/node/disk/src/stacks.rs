@@ -40,13 +40,7 @@ impl SharedStacks {
 
     /// Drops the stacks that hold any of `layers`.
     pub fn forget(&self, layers: &HashSet<String>) {
-        let mut recent = self.0.lock();
-        let (dropped, kept): (VecDeque<_>, _) =
-            recent.drain(..).partition(|shared| shared.ids.iter().any(|id| layers.contains(id)));
-        *recent = kept;
-        // Closing a deleted file can take a while.
-        drop(recent);
-        drop(dropped);
+        self.0.lock().retain(|shared| !shared.ids.iter().any(|id| layers.contains(id)));
     }
 
     fn touch(&self, ids: &[String]) -> Arc<Shared> {

@@ -13,6 +13,7 @@ use coppice_proto::{
     OrInternal, Reason,
     internal::{self, AttachVolumeRequest, SealRequest, SealResponse, Stacks, volume},
 };
+use tokio::sync::RwLock;
 use tonic::Result;
 
 use crate::{
@@ -25,6 +26,7 @@ use crate::{
 
 /// It has to fit in one gRPC message.
 const MAX_DEVICE_STATE: u64 = 3 << 20;
+const EVICTION_BATCH: usize = 32;
 
 /// What all volumes share.
 pub struct Storage {
@@ -32,15 +34,26 @@ pub struct Storage {
     pub stacks: SharedStacks,
     pub files: Arc<Files>,
     pub devices: Option<Arc<ublk::Pool>>,
+    /// Keeps an attach from finding a shared stack whose layers have just left the cache.
+    pub evicting: RwLock<()>,
 }
 
 impl Storage {
-    pub fn evict(&self, mut ids: Vec<String>) {
-        ids.retain(|id| self.cache.evict(id));
-        // These would keep the layers' files open, and so keep their space.
-        let evicted = HashSet::from_iter(ids);
-        self.stacks.forget(&evicted);
-        self.files.forget(&evicted);
+    pub fn evict(&self, ids: &[String]) {
+        for batch in ids.chunks(EVICTION_BATCH) {
+            let evicting = self.evicting.blocking_write();
+            let (evicted, remains): (HashSet<_>, Vec<_>) =
+                batch.iter().filter_map(|id| Some((id.clone(), self.cache.evict(id)?))).unzip();
+            self.stacks.forget(&evicted);
+            drop(evicting);
+            self.files.forget(&evicted);
+            drop(remains);
+        }
+    }
+
+    async fn pin(&self, stacks: &Stacks) -> Vec<Pin> {
+        let _not_evicting = self.evicting.read().await;
+        stacks.layers().map(|id| self.cache.pin(id)).collect()
     }
 
     async fn stack(&self, ids: &[String], size: u64, of: &str) -> Result<Arc<Stack>> {
@@ -86,7 +99,7 @@ impl Volume {
     ) -> Result<(Self, internal::Volume)> {
         let AttachVolumeRequest { uid, disk_bytes, memory_bytes, stacks, .. } = request;
         let stacks = stacks.unwrap_or_default();
-        let pins = stacks.layers().map(|id| storage.cache.pin(id)).collect();
+        let pins = storage.pin(&stacks).await;
         let (below, memory, device_state) = tokio::try_join!(
             storage.stack(&stacks.disk, disk_bytes, "a disk"),
             storage.stack(&stacks.memory, memory_bytes, "memory"),

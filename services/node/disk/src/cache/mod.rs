@@ -122,16 +122,13 @@ impl Cache {
         entries.iter().filter(|(_, (_, pins))| *pins == 0).map(|(id, _)| id.clone()).collect()
     }
 
-    /// Removes a layer if it is idle, and says whether it was.
-    pub fn evict(&self, id: &str) -> bool {
+    /// Removes a layer if it is idle. Freeing its space is slow, and waits for the result's drop.
+    pub fn evict(&self, id: &str) -> Option<impl Sized + use<>> {
         let mut entries = self.entries.lock();
-        let Some((entry, 0)) = entries.get(id).cloned() else { return false };
-        // The name must go before a fetch can bring it back, but freeing the space can wait.
-        let remains = entry.remove();
-        entries.remove(id);
-        drop(entries);
-        drop(remains);
-        true
+        let (entry, 0) = entries.get(id)? else { return None };
+        // Under the lock, so that the name is gone before a fetch can bring it back.
+        let file = entry.remove();
+        Some((file, entries.remove(id)))
     }
 }
 

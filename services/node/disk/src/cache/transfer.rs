@@ -26,6 +26,7 @@ impl Cache {
             if let Some(layer) = self.reopen(&pin.entry).await? {
                 return Ok(layer);
             }
+            let _turn = self.downloads.acquire().await;
             let permit = self.backlog.clone().acquire_owned().await.or_internal("fetching")?;
             let (layer, file) = self.fetch(id).await?;
             pin.entry.fetched(file);
@@ -58,7 +59,6 @@ impl Cache {
 
     async fn fetch(&self, id: &str) -> Result<(Arc<Layer>, TempPath)> {
         const DOING: &str = "writing a fetched layer";
-        let _turn = self.downloads.acquire().await;
         let failed = |status| store_error(&format!("fetching layer {id}"), &status);
         let request = ReadLayerRequest { layer_id: id.into(), offset: 0, length: None };
         let mut chunks = self.store.clone().read(request).await.map_err(failed)?.into_inner();

@@ -76,8 +76,11 @@ impl Files {
         let key: MemoryKey = (layers.into(), size);
         let mut table = self.table.write();
         let inode = *table.memory.entry(key.clone()).or_insert_with(new_inode);
-        let new = File { content: Content::Memory { stack, size }, key: Some(key), users: vec![] };
-        table.files.entry(inode).or_insert(new).users.push(uid);
+        let mut users = table.files.remove(&inode).map(|file| file.users).unwrap_or_default();
+        users.push(uid);
+        // Always the caller's stack, whose layers are pinned. An idle file's may not be.
+        let content = Content::Memory { stack, size };
+        table.files.insert(inode, File { content, key: Some(key), users });
         table.idle.retain(|&idle| idle != inode);
         Grant { files: self.clone(), inode, uid }
     }

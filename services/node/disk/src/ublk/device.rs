@@ -23,8 +23,9 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::queue::{self, Backing};
 
 const CONTROL: &str = "/dev/ublk-control";
-/// Tells Coppice's devices from other programs'.
-const MARK: u64 = u64::from_be_bytes(*b"coppice1");
+/// The upper half of a device's label, which tells it from other programs'. The lower half is the
+/// server's process id: the kernel's own record of that is cleared when a device stops.
+const MARK: u64 = u32::from_be_bytes(*b"cop1") as u64;
 const QUEUE_DEPTH: u16 = 16;
 const MAX_REQUEST_BYTES: u32 = 256 << 10;
 /// Hypervisors write through the page cache, and a capture has to wait for what is dirty there.
@@ -96,7 +97,7 @@ fn run(size: u64, started: oneshot::Sender<io::Result<Device>>) -> Result<(), Ub
         .name("coppice")
         .depth(QUEUE_DEPTH)
         .io_buf_bytes(MAX_REQUEST_BYTES)
-        .ctrl_target_flags(MARK)
+        .ctrl_target_flags(MARK << 32 | u64::from(std::process::id()))
         .dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV)
         .build()?;
     let backing = Arc::new(RwLock::new(Backing::Blank));
@@ -149,8 +150,8 @@ pub fn remove_orphans() {
     let remove = |id: u32| {
         let Ok(control) = UblkCtrl::new_simple(id as i32) else { return };
         let info = control.dev_info();
-        let server = Path::new("/proc").join(info.ublksrv_pid.to_string());
-        if info.ublksrv_flags == MARK
+        let server = Path::new("/proc").join((info.ublksrv_flags as u32).to_string());
+        if info.ublksrv_flags >> 32 == MARK
             && info.state == sys::UBLK_S_DEV_DEAD as u16
             && !server.exists()
             && let Err(error) = control.del_dev_async()

@@ -56,7 +56,7 @@ fn a_new_volume_sees_nothing_of_a_detached_one() {
         volume.write(0, &[2; 1024]);
         let left_open = volume.open();
         node.detach(&volume);
-        assert!(left_open.read_at(&mut [0; 512], DISK_BYTES / 2).is_err());
+        assert!(left_open.read_exact_at(&mut [0; 512], DISK_BYTES / 2).is_err());
     }
     eventually("unsealed writes are gone", || node.list("cache/writable").is_empty());
 }

@@ -1,12 +1,13 @@
 //! A real disk server in a private mount namespace, with a layer store in memory.
 
 mod disks;
+mod killed;
 mod store;
 
 use std::{
     fs::{self, File, OpenOptions},
     os::unix::fs::{FileExt, PermissionsExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -39,7 +40,8 @@ const NONE: Option<&str> = None;
 pub struct Node {
     pub runtime: Runtime,
     pub store: Arc<Store>,
-    server: Option<(oneshot::Sender<()>, JoinHandle<()>, Link)>,
+    server: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+    link: Option<Link>,
     root: TempDir,
 }
 
@@ -61,7 +63,8 @@ impl Node {
         mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
         let root = tempfile::tempdir().unwrap();
         fs::set_permissions(&root, fs::Permissions::from_mode(0o755)).unwrap();
-        let mut node = Self { runtime: Runtime::new().unwrap(), store, server: None, root };
+        let mut node =
+            Self { runtime: Runtime::new().unwrap(), store, server: None, link: None, root };
         fs::create_dir(node.path("tmpfs")).unwrap();
         let tmpfs = Some("tmpfs");
         mount(tmpfs, &node.path("tmpfs"), tmpfs, MsFlags::empty(), NONE).unwrap();
@@ -74,13 +77,7 @@ impl Node {
     }
 
     pub fn config(&self) -> Config {
-        Config {
-            socket: self.path("socket"),
-            mount: self.path("files"),
-            cache: self.path("cache"),
-            layer_store: Link::new(LayerStoreServer::from_arc(self.store.clone())),
-            front_end: crate::FRONT_END,
-        }
+        config(self.root.path(), self.store.clone())
     }
 
     pub fn restart(&mut self) {
@@ -88,19 +85,24 @@ impl Node {
         let server = self.runtime.block_on(Server::start(self.config())).unwrap();
         let (stop, stopped) = oneshot::channel();
         let run = async { server.run(async { stopped.await.unwrap() }).await.unwrap() };
+        self.server = Some((stop, self.runtime.spawn(run)));
+        self.connect();
+    }
+
+    fn connect(&mut self) {
         let _inside = self.runtime.enter();
-        self.server = Some((stop, tokio::spawn(run), Link::unix(self.path("socket"))));
+        self.link = Some(Link::unix(self.path("socket")));
     }
 
     pub fn stop(&mut self) {
-        if let Some((stop, running, _)) = self.server.take() {
+        if let Some((stop, running)) = self.server.take() {
             stop.send(()).unwrap();
             self.runtime.block_on(running).unwrap();
         }
     }
 
     pub fn client(&self) -> DiskServerClient<Link> {
-        DiskServerClient::new(self.server.as_ref().unwrap().2.clone())
+        DiskServerClient::new(self.link.clone().unwrap())
     }
 
     pub fn attach(&self, stacks: &Stacks) -> Volume {
@@ -198,6 +200,16 @@ impl Volume {
         let mut data = vec![0xee; length];
         self.open().read_exact_at(&mut data, offset).unwrap();
         data
+    }
+}
+
+fn config(root: &Path, store: Arc<Store>) -> Config {
+    Config {
+        socket: root.join("socket"),
+        mount: root.join("files"),
+        cache: root.join("cache"),
+        layer_store: Link::new(LayerStoreServer::from_arc(store)),
+        front_end: crate::FRONT_END,
     }
 }
 

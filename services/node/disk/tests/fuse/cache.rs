@@ -126,6 +126,23 @@ fn layers_evicted_straight_after_their_seal_leave_no_file() {
 }
 
 #[test]
+fn attaches_that_race_with_eviction_read_the_right_data() {
+    let (node, stacks) = cold_node();
+    std::thread::scope(|scope| {
+        let attaching = scope.spawn(|| {
+            for _ in 0..30 {
+                let volume = node.attach(&stacks);
+                assert_is_snapshot(&volume);
+                node.detach(&volume);
+            }
+        });
+        while !attaching.is_finished() {
+            node.evict(layers(&stacks));
+        }
+    });
+}
+
+#[test]
 fn a_full_cache_fails_writes_and_uploads_but_loses_nothing() {
     let mut node = Node::start();
     node.stop();
