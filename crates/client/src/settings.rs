@@ -1,0 +1,181 @@
+//! Where the server is, and the key to show it.
+
+use std::{
+    env,
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use crate::{Error, Result};
+
+const URL: &str = "COPPICE_URL";
+const API_KEY: &str = "COPPICE_API_KEY";
+const DATA_DIR: &str = "COPPICE_DATA_DIR";
+const DEFAULT_DATA_DIR: &str = "/var/lib/coppice";
+const LARGEST_FILE: usize = 64 << 10;
+
+/// Not `Debug`, because it holds a secret.
+pub struct Settings {
+    pub url: String,
+    pub api_key: String,
+}
+
+impl Settings {
+    /// Takes `COPPICE_URL` and `COPPICE_API_KEY` from the environment, and what is missing there
+    /// from the local server's [`ClientEnv`]. That file's key goes only to that file's URL.
+    pub fn from_env() -> Result<Self> {
+        let variable = |name| {
+            env::var(name).ok().map(|value| value.trim().to_owned()).filter(|set| !set.is_empty())
+        };
+        Self::resolve(variable(URL), variable(API_KEY), || ClientEnv::read(&ClientEnv::path()))
+    }
+
+    fn resolve(
+        url: Option<String>,
+        api_key: Option<String>,
+        local: impl FnOnce() -> Result<ClientEnv>,
+    ) -> Result<Self> {
+        let same = |a: &str, b: &str| a.trim_end_matches('/') == b.trim_end_matches('/');
+        match (url, api_key) {
+            (Some(url), Some(api_key)) => Ok(Self { url, api_key }),
+            (None, Some(api_key)) => Ok(Self { url: local()?.require(URL)?, api_key }),
+            (None, None) => local()?.settings(),
+            (Some(url), None) => match local().and_then(|local| local.settings()) {
+                Ok(local) if same(&local.url, &url) => Ok(local),
+                _ => Err(Error::Settings(format!(
+                    "{URL} is {url} but {API_KEY} is not set; set it to a key of that server"
+                ))),
+            },
+        }
+    }
+}
+
+/// The `client.env` file that `coppiced` writes for clients on its machine.
+pub struct ClientEnv {
+    path: PathBuf,
+    variables: Vec<(String, String)>,
+}
+
+impl ClientEnv {
+    /// In `COPPICE_DATA_DIR`, or else in `/var/lib/coppice`.
+    pub fn path() -> PathBuf {
+        let directory = env::var_os(DATA_DIR).filter(|directory| !directory.is_empty());
+        Path::new(&directory.unwrap_or(DEFAULT_DATA_DIR.into())).join("client.env")
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = File::open(path)
+            .and_then(|file| io::read_to_string(file.take(LARGEST_FILE as u64 + 1)))
+            .map_err(|error| unreadable(path, &error))?;
+        Self::parse(path, &text)
+    }
+
+    /// In the file's order. Names are valid in a shell.
+    pub fn variables(&self) -> &[(String, String)] {
+        &self.variables
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        Ok(Settings { url: self.require(URL)?, api_key: self.require(API_KEY)? })
+    }
+
+    fn require(&self, name: &str) -> Result<String> {
+        match self.variables.iter().rfind(|(other, _)| other == name) {
+            Some((_, value)) if !value.is_empty() => Ok(value.clone()),
+            _ => Err(Error::Settings(format!("{} does not set {name}", self.path.display()))),
+        }
+    }
+
+    fn parse(path: &Path, text: &str) -> Result<Self> {
+        let problem = |what: String| Error::Settings(format!("{}: {what}", path.display()));
+        if text.len() > LARGEST_FILE {
+            return Err(problem(format!("larger than {} KiB", LARGEST_FILE >> 10)));
+        }
+        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+        let variables = lines
+            .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
+            // The line itself stays out of the message, as it may hold the key.
+            .map(|(line, number)| {
+                assignment(line).ok_or_else(|| problem(format!("line {number} is not NAME=value")))
+            })
+            .collect::<Result<_>>()?;
+        Ok(Self { path: path.into(), variables })
+    }
+}
+
+/// Values are literal: nothing is expanded, and one pair of quotes around the whole is dropped.
+fn assignment(line: &str) -> Option<(String, String)> {
+    let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
+    let (name, value) = (name.trim(), value.trim());
+    let value = match value.chars().next() {
+        Some(quote @ ('"' | '\'')) => value[1..].strip_suffix(quote)?,
+        _ => value,
+    };
+    let valid = name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
+        && !value.contains(char::is_control);
+    valid.then(|| (name.into(), value.into()))
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Error {
+    let remedy = match error.kind() {
+        io::ErrorKind::NotFound => {
+            format!("start coppiced, point {DATA_DIR} at its data directory")
+        }
+        io::ErrorKind::PermissionDenied => "run as the user that runs coppiced".into(),
+        io::ErrorKind::InvalidData => "save it as UTF-8".into(),
+        _ => "restart coppiced to write it again".into(),
+    };
+    Error::Settings(format!(
+        "cannot read {}: {error}; {remedy}, or set {URL} and {API_KEY}",
+        path.display()
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LOCAL: &str = "COPPICE_URL=http://local:1\nCOPPICE_API_KEY=secret\n";
+
+    fn resolve(url: Option<&str>, key: Option<&str>, file: &str) -> Result<String, String> {
+        let local = || ClientEnv::parse(Path::new("client.env"), file);
+        Settings::resolve(url.map(Into::into), key.map(Into::into), local)
+            .map(|settings| format!("{} {}", settings.url, settings.api_key))
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_environment_wins_and_the_file_fills_the_gaps() {
+        assert_eq!(resolve(Some("http://far:2"), Some("k"), "broken").unwrap(), "http://far:2 k");
+        assert_eq!(resolve(None, Some("k"), LOCAL).unwrap(), "http://local:1 k");
+        assert_eq!(resolve(Some("http://local:1/"), None, LOCAL).unwrap(), "http://local:1 secret");
+    }
+
+    #[test]
+    fn the_local_key_never_goes_to_another_url() {
+        for other in ["http://far:1", "http://local:12", "http://local:1@far"] {
+            assert!(resolve(Some(other), None, LOCAL).unwrap_err().contains(API_KEY));
+        }
+    }
+
+    #[test]
+    fn the_file_reads_the_same_however_it_was_saved() {
+        for file in [
+            "\u{feff}COPPICE_URL=http://local:1\r\n\r\nCOPPICE_API_KEY=secret",
+            "# mine\n  COPPICE_URL = \"http://local:1\" \nexport COPPICE_API_KEY='secret'\n\n",
+            "COPPICE_URL=http://old:1\nCOPPICE_API_KEY=secret\nCOPPICE_URL=http://local:1\n",
+        ] {
+            assert_eq!(resolve(None, None, file).unwrap(), "http://local:1 secret");
+        }
+    }
+
+    #[test]
+    fn a_bad_line_is_named_by_number_and_not_shown() {
+        for line in ["secret", "KEY=\"secret", "A;B=secret", "=secret", "A=secret\rB=c"] {
+            let error = resolve(None, None, &format!("{LOCAL}{line}")).unwrap_err();
+            assert_eq!(error, "client.env: line 3 is not NAME=value");
+        }
+    }
+}

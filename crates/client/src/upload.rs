@@ -1,0 +1,50 @@
+//! Turns a reader into the request stream of a call, in flat memory.
+
+use std::future::{self, Future};
+
+use bytes::Bytes;
+use coppice_proto::CHUNK_BYTES;
+use futures::stream::{self, BoxStream};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    sync::mpsc,
+};
+
+use crate::Result;
+
+/// `message` is given each chunk and whether it is the last. There is always at least one.
+pub(crate) async fn send<Message, Reply, Call>(
+    mut reader: impl AsyncRead + Unpin,
+    mut message: impl FnMut(Bytes, bool) -> Message,
+    call: impl FnOnce(BoxStream<'static, Message>) -> Call,
+) -> Result<Reply>
+where
+    Message: Send + 'static,
+    Call: Future<Output = tonic::Result<tonic::Response<Reply>>>,
+{
+    let (sender, receiver) = mpsc::channel(2);
+    let messages = stream::unfold(Some(receiver), |receiver| async {
+        let mut receiver = receiver?;
+        match receiver.recv().await {
+            Some((message, true)) => Some((message, None)),
+            Some((message, false)) => Some((message, Some(receiver))),
+            // The upload was abandoned. Ending here would pass a part off as the whole, so the
+            // stream waits to be reset along with its call.
+            None => future::pending().await,
+        }
+    });
+    let feed = async move {
+        loop {
+            let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+            let last =
+                (&mut reader).take(CHUNK_BYTES as u64).read_to_end(&mut chunk).await? < CHUNK_BYTES;
+            if sender.send((message(chunk.into(), last), last)).await.is_err() || last {
+                return future::pending().await;
+            }
+        }
+    };
+    tokio::select! {
+        reply = call(Box::pin(messages)) => Ok(reply?.into_inner()),
+        failed = feed => failed,
+    }
+}
