@@ -1,6 +1,6 @@
 //! Which hypervisor runs, and why.
 
-use std::os::fd::AsFd;
+use std::{fmt, os::fd::AsFd};
 
 use coppice_net::Egress;
 use coppice_vmm::{Config, Launcher};
@@ -23,5 +23,16 @@ impl Hypervisor {
     pub async fn probe(&self, egress: &Egress) -> Result<(), BoxError> {
         let namespace = egress.namespace(FIRST_UID).await?;
         Ok(self.launcher.probe(FIRST_UID, namespace.as_fd()).await?)
+    }
+}
+
+impl fmt::Display for Hypervisor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let platform = self.launcher.platform();
+        write!(
+            formatter,
+            "{} {} ({})",
+            platform.hypervisor, platform.hypervisor_version, self.reason
+        )
     }
 }
