@@ -55,9 +55,8 @@ pub async fn run(options: &Options) -> Result<()> {
     let _ignored = signal(SignalKind::terminate())?;
     let cache = options.data_dir.join("cache");
     host::create_private_directory(&cache)?;
-    // The server of a killed coppiced may still be on its way out.
-    let claim = File::open(&cache)?;
-    claim.lock()?;
+    // Waits for the server of a killed coppiced, which may still be on its way out.
+    File::open(&cache)?.lock()?;
 
     let config = Config {
         socket: host::DISK_SOCKET.into(),

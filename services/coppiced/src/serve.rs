@@ -2,6 +2,7 @@
 
 use std::{
     future::pending,
+    io::{IsTerminal, stderr},
     net::{Ipv4Addr, SocketAddr},
 };
 
@@ -127,6 +128,7 @@ async fn asked_to_stop() -> Result<()> {
     tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-        _ = hang_up.recv() => Ok(()),
+        // Under nohup there is no terminal to lose.
+        _ = hang_up.recv(), if stderr().is_terminal() => Ok(()),
     }
 }
