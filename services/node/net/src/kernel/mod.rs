@@ -13,7 +13,7 @@ pub use redirect::{Fate, Redirect, Span};
 pub use route::leaves_host;
 pub use tap::Tap;
 
-use crate::{Error, Result};
+use crate::Result;
 
 const TUNING: [(&str, &str); 6] = [
     ("ipv6/conf/default/disable_ipv6", "1"),
@@ -33,9 +33,6 @@ pub fn create(tap_owner: u32, redirect: &Redirect) -> Result<(Netns, Tap)> {
             tune(name, value);
         }
         let tap = Tap::create(tap_owner)?;
-        route::configure(tap.index)
-            .and_then(|()| tap.settle())
-            .map_err(Error::trying("configure a sandbox's network"))?;
         redirect.install()?;
         Ok(tap)
     })

@@ -16,11 +16,11 @@ nix::ioctl_readwrite_bad!(get_flags, libc::SIOCGIFFLAGS, libc::ifreq);
 /// The guest's link. It has a carrier while a hypervisor holds it open.
 #[derive(Clone, Copy)]
 pub struct Tap {
-    pub(super) index: u32,
+    index: u32,
 }
 
 impl Tap {
-    /// Makes the tap in the thread's namespace.
+    /// Makes and configures the tap in the thread's namespace.
     pub(super) fn create(owner: u32) -> Result<Self> {
         let device = File::options().read(true).write(true).open("/dev/net/tun");
         let device = device.map_err(Error::TunDevice)?;
@@ -33,7 +33,11 @@ impl Tap {
                 .and_then(|_| set_persistent(fd, 1))
         };
         let index = made.and_then(|_| if_nametoindex(TAP_NAME)).map_err(io::Error::from);
-        Ok(Self { index: index.map_err(Error::trying("make a tap device"))? })
+        let index = index.map_err(Error::trying("make a tap device"))?;
+        // While `device` gives it a carrier. The kernel hurries when a link that has worked comes
+        // back, but may leave one that never did for a second.
+        route::configure(index).map_err(Error::trying("configure a sandbox's network"))?;
+        Ok(Self { index })
     }
 
     /// Whether the tap in `socket`'s namespace passes packets.
@@ -48,7 +52,8 @@ impl Tap {
     }
 
     /// The kernel acts on a change of carrier in the background and drops packets until then, so
-    /// an early SYN costs a second. Asking about the link makes it catch up. Blocks.
+    /// an early SYN costs a second. Asking about the link makes Linux 6.8 and later catch up,
+    /// and queues behind that work on older ones. Blocks.
     pub fn settle(self) -> io::Result<()> {
         route::query_link(self.index)
     }

@@ -7,6 +7,7 @@ use crate::rules::{Claim, Domain};
 /// A longer first message hides its name.
 pub const MAX_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 128;
+const MAX_METHOD_BYTES: usize = 1024;
 
 /// What the start of a stream claims, or `None` while that takes more bytes to tell.
 pub fn read_claim(start: &[u8]) -> Option<Claim> {
@@ -37,7 +38,10 @@ fn host_header(start: &[u8]) -> Option<Claim> {
     let mut lenient = httparse::ParserConfig::default();
     lenient.allow_multiple_spaces_in_request_line_delimiters(true);
     match lenient.parse_request(&mut request, start) {
-        Ok(httparse::Status::Partial) => return None,
+        Ok(httparse::Status::Partial) => {
+            let endless_word = start.len() > MAX_METHOD_BYTES && request.method.is_none();
+            return (endless_word && start[0].is_ascii_graphic()).then_some(Claim::None);
+        }
         Ok(httparse::Status::Complete(_)) => {}
         Err(_) if request.version.is_some() => return Some(Claim::Hidden),
         Err(_) => return Some(Claim::None),
@@ -54,5 +58,76 @@ fn named(host: Option<&str>) -> Claim {
     match host.filter(|host| host.parse::<std::net::Ipv4Addr>().is_err()) {
         Some(host) => Domain::parse(host).map_or(Claim::Hidden, Claim::Name),
         None => Claim::None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{ClientConfig, ClientConnection, RootCertStore};
+
+    use super::*;
+
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
+    fn tls_hello(name: &'static str) -> Vec<u8> {
+        let config =
+            ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
+                .with_safe_default_protocol_versions()
+                .unwrap()
+                .with_root_certificates(RootCertStore::empty())
+                .with_no_client_auth();
+        let mut client = ClientConnection::new(config.into(), name.try_into().unwrap()).unwrap();
+        let mut hello = Vec::new();
+        client.write_tls(&mut hello).unwrap();
+        hello
+    }
+
+    fn name(text: &str) -> Option<Claim> {
+        Domain::parse(text).map(Claim::Name)
+    }
+
+    #[test]
+    fn a_name_is_read_once_the_message_is_whole() {
+        let request = b"GET / HTTP/1.1\r\nhOsT: A.test:8080\r\n\r\n".to_vec();
+        for message in [tls_hello("a.test"), request] {
+            assert!((0..message.len()).all(|length| read_claim(&message[..length]).is_none()));
+            assert_eq!(read_claim(&message), name("a.test"));
+        }
+    }
+
+    #[test]
+    fn a_hello_in_several_records_is_read() {
+        let hello = tls_hello("a.test");
+        let record = |part: &[u8]| [&[0x16, 3, 1, 0, part.len() as u8], part].concat();
+        let records: Vec<u8> = hello[5..].chunks(50).flat_map(record).collect();
+        assert_eq!(read_claim(&records), name("a.test"));
+    }
+
+    #[test]
+    fn addresses_and_other_protocols_claim_nothing() {
+        let messages: [&[u8]; 6] = [
+            &tls_hello("11.0.0.1"),
+            b"GET / HTTP/1.1\r\nHost: 11.0.0.1:80\r\n\r\n",
+            b"GET / HTTP/1.0\r\n\r\n",
+            b"SSH-2.0-OpenSSH_9.2\r\n",
+            b"\x16\0\0\0",
+            &[b'a'; MAX_BYTES],
+        ];
+        for message in messages {
+            assert_eq!(read_claim(message), Some(Claim::None), "{}", message.escape_ascii());
+        }
+    }
+
+    #[test]
+    fn an_ambiguous_or_endless_message_hides_its_name() {
+        let messages: [&[u8]; 5] = [
+            b"GET / HTTP/1.1\r\nHost: a.test\r\nHost: b.test\r\n\r\n",
+            b"GET / HTTP/1.1\r\nHost: a.test@b.test\r\n\r\n",
+            b"GET / HTTP/1.1\r\nHost : b.test\r\n\r\n",
+            b"\x16\x03\x01\0\x04\x01\0\0\0",
+            &[b"GET / HTTP/1.1\r\nX: ", &[b'a'; MAX_BYTES][..]].concat(),
+        ];
+        for (index, message) in messages.into_iter().enumerate() {
+            assert_eq!(read_claim(message), Some(Claim::Hidden), "message {index}");
+        }
     }
 }
