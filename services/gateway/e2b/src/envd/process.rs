@@ -56,7 +56,9 @@ struct Size {
 
 impl From<Pty> for TerminalSize {
     fn from(Pty { size }: Pty) -> Self {
-        Self { columns: size.cols, rows: size.rows }
+        // The CLI passes on its own terminal's size, which is zero where nobody has set one.
+        let or = |given, usual| if given == 0 { usual } else { given };
+        Self { columns: or(size.cols, 80), rows: or(size.rows, 24) }
     }
 }
 
