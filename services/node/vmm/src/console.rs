@@ -15,24 +15,33 @@ pub enum Stage {
     #[default]
     Silent,
     Kernel,
+    /// The kernel is about to start envd.
     Init,
     Ready,
 }
 
 /// The first two appear only when the kernel is told to be verbose.
-const MILESTONES: [(&str, Stage); 3] =
-    [("Linux version", Stage::Kernel), ("Run /init", Stage::Init), (READY_LINE, Stage::Ready)];
+const MILESTONES: [(&str, Stage); 3] = [
+    ("Linux version", Stage::Kernel),
+    ("Freeing unused kernel image", Stage::Init),
+    (READY_LINE, Stage::Ready),
+];
 
 /// Firecracker cannot power off, and neither hypervisor ends when its guest halts. The kernel's
 /// last words are the only sign. A guest that fakes them ends nothing but itself.
 const LAST_WORDS: [&str; 3] =
     ["reboot: Power down", "reboot: Power off not available", "reboot: System halted"];
 
+/// Printed with `apic=verbose`, before a number of megahertz.
+const TIMER_SPEED: &str = "host bus clock speed is ";
+
 #[derive(Default)]
 pub struct Console {
     tail: VecDeque<u8>,
     pub stage: Stage,
     pub halted: bool,
+    /// How fast the booting kernel believes its interrupt timer to be.
+    pub timer_mhz: Option<u32>,
 }
 
 impl Console {
@@ -65,6 +74,11 @@ impl Console {
                 self.stage = self.stage.max(*stage);
             }
             self.halted |= LAST_WORDS.iter().any(|words| self.ends_with(words));
+            if self.stage == Stage::Kernel && self.timer_mhz.is_none() && self.ends_with(" MHz.") {
+                let line = self.last(TIMER_SPEED.len() + 16);
+                let speed = line.split_once(TIMER_SPEED).and_then(|(_, rest)| rest.split_once('.'));
+                self.timer_mhz = speed.and_then(|(whole, _)| whole.parse().ok());
+            }
         }
     }
 
@@ -72,10 +86,15 @@ impl Console {
         self.tail.iter().rev().take(text.len()).copied().eq(text.bytes().rev())
     }
 
+    fn last(&self, count: usize) -> String {
+        let bytes: Vec<u8> =
+            self.tail.range(self.tail.len().saturating_sub(count)..).copied().collect();
+        String::from_utf8_lossy(&bytes).into()
+    }
+
     /// The latest output, without the control characters that could drive an operator's terminal.
     pub fn tail(&self) -> String {
-        let bytes = Vec::from(self.tail.clone());
-        String::from_utf8_lossy(&bytes).trim().replace(|c: char| c.is_control() && c != '\n', "?")
+        self.last(TAIL_BYTES).trim().replace(|c: char| c.is_control() && c != '\n', "?")
     }
 }
 
@@ -93,6 +112,15 @@ mod tests {
             console.push(&output.as_bytes()[split..]);
             assert_eq!(console.stage, Stage::Ready);
         }
+    }
+
+    #[test]
+    fn the_timers_speed_is_not_taken_for_the_processors() {
+        let mut console = Console::default();
+        console.push(b"Linux version 6\n..... CPU clock speed is 2596.0120 MHz.\n");
+        assert_eq!(console.timer_mhz, None);
+        console.push(b"..... host bus clock speed is 878.3674 MHz.\n");
+        assert_eq!(console.timer_mhz, Some(878));
     }
 
     #[test]

@@ -23,9 +23,11 @@ const ARGUMENTS: &[&str] = &[
     "no-kvmclock tsc=reliable no_timer_check",
     // No search for hardware that is not there, and no self-tests.
     "pci=off i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd swiotlb=noforce",
-    "cryptomgr.notests rcupdate.rcu_expedited=1",
+    "initcall_blacklist=cmos_init cryptomgr.notests rcupdate.rcu_expedited=1",
     // These would defend the guest only from itself. The host has its own.
     "mitigations=off audit=0",
+    // The other security modules have no policy here, and would only slow each system call.
+    "lsm=landlock,yama",
     // Every page that the guest touches for no reason is a page to copy and to store.
     "init_on_alloc=0 transparent_hugepage=madvise page_alloc.shuffle=0",
     "sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=10",

@@ -4,11 +4,13 @@ mod pages;
 mod program;
 mod qmp;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
+use crate::console::{Console, Stage};
 use crate::diffs::Diff;
 use crate::error::{Context, Error, Result, needs};
 use crate::hypervisor::Hypervisor;
@@ -18,6 +20,12 @@ use crate::{Machine, blocking, kernel};
 use pages::{GuestMemory, Hashes};
 pub use program::Program;
 use qmp::Qmp;
+
+/// The emulated timer runs at 1000 MHz. A booting kernel measures it once, and gets it wrong if the
+/// host is busy just then. Too high a result makes every sleep late, in all the guest's snapshots.
+/// Too low a one makes it wake early and go back to sleep, or never finish booting.
+const USABLE_TIMER_MHZ: RangeInclusive<u32> = 600..=1050;
+const BOOT_TRIES: u32 = 8;
 
 /// An emulated processor is the same on every host.
 pub fn cpu_digest() -> String {
@@ -100,14 +108,28 @@ impl Hypervisor for Qemu {
     }
 
     async fn boot(&mut self, jail: &Jail, machine: &Machine, arguments: &str) -> Result<()> {
-        // QEMU must know from the start whether it will load or boot. Loading is what has to be
-        // quick, so booting pays for a second process.
-        self.process.kill().await;
-        let arguments = format!("{arguments} reboot=t");
+        // The kernel is verbose until it starts envd, so that it tells what it measured.
+        let arguments =
+            format!("{arguments} reboot=t apic=verbose loglevel=7 sysctl.kernel.printk=4");
         let options =
             ["-kernel", kernel::IMAGE, "-initrd", kernel::INITRAMFS, "-append", &arguments];
-        (self.process, self.qmp) = self.program.start(jail, &options).await?;
-        self.build(machine, false).await
+        for _ in 0..BOOT_TRIES {
+            // QEMU must know from the start whether it will load or boot. Loading is what has to
+            // be quick, so booting pays for another process.
+            self.process.kill().await;
+            (self.process, self.qmp) = self.program.start(jail, &options).await?;
+            self.build(machine, false).await?;
+            let measured =
+                |console: &Console| console.timer_mhz.is_some() || console.stage >= Stage::Init;
+            let console = self.process.console.wait_for(measured).await;
+            match console.ok().and_then(|console| console.timer_mhz) {
+                Some(mhz) if !USABLE_TIMER_MHZ.contains(&mhz) => {
+                    tracing::debug!(mhz, "a guest mismeasured its timer")
+                }
+                _ => break,
+            }
+        }
+        Ok(())
     }
 
     async fn load(&mut self, machine: &Machine) -> Result<()> {

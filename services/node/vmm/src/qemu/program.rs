@@ -24,7 +24,8 @@ const NAME: &str = "qemu-system-x86_64";
 const DIRECTORIES: [&str; 2] = ["/usr/local/bin", "/usr/bin"];
 /// The first to map a read-only file as writable memory.
 const OLDEST: Version = [8, 2, 0];
-pub const CPU: &str = "max,la57=off,svm=off";
+/// Five-level paging and "fast" string instructions are slow when emulated.
+pub const CPU: &str = "max,la57=off,svm=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off";
 
 #[derive(Clone)]
 pub struct Program {
@@ -81,7 +82,8 @@ impl Program {
         command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-preconfig"]);
         for (option, value) in [
             ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
-            ("-machine", "microvm,pic=off,pit=off,rtc=off,mem-merge=off,suppress-vmdesc=on"),
+            // Without a real-time clock, the kernel waits a second for one.
+            ("-machine", "microvm,pic=off,pit=off,rtc=on,mem-merge=off,suppress-vmdesc=on"),
             ("-accel", "tcg,thread=multi,tb-size=32"),
             ("-cpu", CPU),
             // The emulator sizes its tables now, before the real number is known.
