@@ -1,10 +1,14 @@
 //! One command as its callers see it. Its supervisor changes the state, and everyone else waits.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
 use coppice_proto::{
     Reason, Replies,
     v1::{self, CommandEvent, ExecRequest, Exit, Started, command_event::Event},
+};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
 };
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -86,16 +90,23 @@ impl Command {
         self.wait_for(|state| state.start.clone()).await
     }
 
-    /// Also reaches what a finished command left behind.
+    /// Also reaches what a finished command left behind. SIGKILL returns once all are gone.
     pub async fn signal(&self, signal: i32) -> Result<()> {
         self.started().await?;
-        let Some(cgroup) = self.state.lock().cgroup.clone() else { return Ok(()) };
-        cgroup.signal(signal).or_status("signalling the command")?;
+        self.send(signal).or_status("signalling the command")?;
         if signal == libc::SIGKILL {
-            drop(cgroup);
             self.wait_for(|state| state.cgroup.is_none().then_some(())).await;
         }
         Ok(())
+    }
+
+    pub fn send(&self, signal: i32) -> io::Result<()> {
+        let state = self.state.lock();
+        // Root can move the main process out of its cgroup, and its exit would then never come.
+        if let (libc::SIGKILL, Some(Ok(pid @ 1..)), None) = (signal, &state.start, state.exit) {
+            let _ = kill(Pid::from_raw(*pid as i32), Signal::SIGKILL);
+        }
+        state.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.signal(signal))
     }
 
     pub async fn resize(&self, size: libc::winsize) -> Result<()> {

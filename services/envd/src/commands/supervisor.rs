@@ -81,7 +81,7 @@ impl Supervisor {
         };
         let exit = tokio::select! {
             biased;
-            exit = wait(status, &cgroup, timeout.map(time::duration)) => exit,
+            exit = wait(command, status, &cgroup, timeout.map(time::duration)) => exit,
             exit = serve => exit,
         };
         let exit = match (pid, pumps.last()) {
@@ -128,6 +128,7 @@ impl Supervisor {
 
 /// Waits for the main process. The limit runs on the monotonic clock, which skips pauses.
 async fn wait(
+    command: &Command,
     mut status: oneshot::Receiver<ExitStatus>,
     cgroup: &Cgroup,
     limit: Option<Duration>,
@@ -135,7 +136,7 @@ async fn wait(
     let (status, timed_out) = match timeout(limit.unwrap_or(Duration::MAX), &mut status).await {
         Ok(status) => (status, false),
         Err(_) => {
-            let _ = cgroup.signal(libc::SIGKILL);
+            let _ = command.send(libc::SIGKILL);
             let _ = cgroup.emptied().await;
             (status.await, true)
         }

@@ -1,19 +1,21 @@
 //! Unpacks a root filesystem. The builder's root is the disk, so no link leads anywhere else.
 
 use std::{
+    cell::RefCell,
     collections::BTreeMap,
     fs::File,
     io::{self, BufReader, Read},
     path::{Component, Path, PathBuf},
 };
 
-use coppice_proto::Reason;
+use coppice_proto::{CHUNK_BYTES, Reason};
 use flate2::read::MultiGzDecoder;
 use tonic::Status;
 
-use super::entry;
+use super::{entry, pax::Extensions};
 use crate::errors::{invalid, reason};
 
+const MAX_HEADER_BYTES: usize = 1 << 20;
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const OTHER_FORMATS: [(&[u8], &str); 4] = [
     (b"\xfd7zXZ\0", "xz"),
@@ -34,7 +36,7 @@ pub fn unpack(mut input: impl Read, root: &Path) -> tonic::Result<()> {
         false => Box::new(&mut input),
     };
     let mut path = root.to_owned();
-    unpack_entries(Unended(&mut input), root, &mut path)
+    unpack_entries(&mut input, root, &mut path)
         // Reading to the end checks gzip's checksum.
         .and_then(|()| io::copy(&mut input, &mut io::sink()))
         .and_then(|_| Ok(nix::unistd::syncfs(File::open(root)?)?))
@@ -44,16 +46,17 @@ pub fn unpack(mut input: impl Read, root: &Path) -> tonic::Result<()> {
 /// Leaves in `path` how far it came.
 fn unpack_entries(input: impl Read, root: &Path, path: &mut PathBuf) -> io::Result<()> {
     let mut directory_times = BTreeMap::new();
-    for item in tar::Archive::new(input).entries()? {
+    let mut buffer = vec![0; CHUNK_BYTES];
+    let headers = RefCell::new(Some(Vec::new()));
+    for item in tar::Archive::new(Tap { input, headers: &headers }).entries()? {
         let mut item = item?;
-        if item.header().entry_type().is_pax_global_extensions() {
-            continue;
-        }
         *path = inside(root, &item.path()?)?;
-        match entry::create(&mut item, path, root)? {
+        let extensions = Extensions::parse(&headers.take().unwrap_or_default())?;
+        match entry::create(&mut item, extensions, path, root, &mut buffer)? {
             Some(modified) => directory_times.insert(path.clone(), modified),
             None => directory_times.remove(path),
         };
+        headers.replace(Some(Vec::new()));
     }
     // Last, because filling a directory changes its time. A later entry may have replaced one.
     let mut remaining = directory_times.iter().filter(|(directory, _)| directory.is_dir());
@@ -86,14 +89,26 @@ fn failure(path: &Path, error: io::Error) -> Status {
     }
 }
 
-/// A whole tar ends with a block of zeroes, so its reader never meets the end of input.
-struct Unended<R>(R);
+/// Stands between the input and the tar reader.
+struct Tap<'a, R> {
+    input: R,
+    /// Set between entries, to keep what is read there.
+    headers: &'a RefCell<Option<Vec<u8>>>,
+}
 
-impl<R: Read> Read for Unended<R> {
+impl<R: Read> Read for Tap<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.0.read(buffer)? {
-            0 if !buffer.is_empty() => Err(io::Error::other("it is truncated")),
-            length => Ok(length),
+        let length = self.input.read(buffer)?;
+        // A whole tar ends with a block of zeroes, so its reader never meets the end of input.
+        if length == 0 && !buffer.is_empty() {
+            return Err(io::Error::other("it is truncated"));
         }
+        if let Some(headers) = &mut *self.headers.borrow_mut() {
+            headers.extend_from_slice(&buffer[..length]);
+            if headers.len() > MAX_HEADER_BYTES {
+                return Err(io::Error::other("an entry's headers are over 1 MiB"));
+            }
+        }
+        Ok(length)
     }
 }

@@ -1,13 +1,9 @@
 //! Makes one entry of a tar. The tar crate's own way leaves out devices and most attributes.
 
 use std::{
-    ffi::{OsStr, OsString},
     fs::{self, File, Permissions},
-    io::{self, BufWriter, Read, Write},
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{PermissionsExt, lchown, symlink},
-    },
+    io::{self, Read, Write},
+    os::unix::fs::{PermissionsExt, lchown, symlink},
     path::Path,
 };
 
@@ -20,24 +16,21 @@ use nix::{
 };
 use tar::{Entry, EntryType};
 
-/// What PAX records add to a header, beyond the names and numbers that the tar crate applies.
-#[derive(Default)]
-struct Extensions {
-    modified: Option<TimeSpec>,
-    attributes: Vec<(OsString, Vec<u8>)>,
-}
+use super::pax::Extensions;
 
 /// For a directory, returns the time to give it once it is full.
 pub fn create(
     entry: &mut Entry<impl Read>,
+    extensions: Extensions,
     path: &Path,
     root: &Path,
+    buffer: &mut [u8],
 ) -> io::Result<Option<TimeSpec>> {
-    let extensions = extensions(entry)?;
     let header = entry.header().clone();
     let kind = match header.entry_type() {
         // The oldest format marks a directory only by its name.
         EntryType::Regular if entry.path_bytes().ends_with(b"/") => EntryType::Directory,
+        EntryType::XGlobalHeader => return io::copy(entry, &mut io::sink()).map(|_| None),
         kind => kind,
     };
     let target = entry.link_name()?.unwrap_or_default().into_owned();
@@ -54,9 +47,10 @@ pub fn create(
         EntryType::Directory if existing => {}
         EntryType::Directory => fs::create_dir(path)?,
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            let mut file = BufWriter::with_capacity(128 << 10, File::create_new(path)?);
-            io::copy(entry, &mut file)?;
-            file.flush()?;
+            let mut file = File::create_new(path)?;
+            while let length @ 1.. = entry.read(buffer)? {
+                file.write_all(&buffer[..length])?;
+            }
         }
         EntryType::Link => {
             return fs::hard_link(super::archive::inside(root, &target)?, path).map(|()| None);
@@ -105,28 +99,4 @@ fn make_room(path: &Path, for_directory: bool) -> io::Result<bool> {
         (Err(_), Some(parent)) => fs::create_dir_all(parent)?,
     }
     Ok(false)
-}
-
-fn extensions(entry: &mut Entry<impl Read>) -> io::Result<Extensions> {
-    let mut extensions = Extensions::default();
-    for record in entry.pax_extensions()?.into_iter().flatten() {
-        let record = record?;
-        let key = record.key_bytes();
-        if let Some(name) = key.strip_prefix(b"SCHILY.xattr.") {
-            extensions
-                .attributes
-                .push((OsStr::from_bytes(name).into(), record.value_bytes().into()));
-        } else if key == b"mtime" {
-            extensions.modified = record.value().ok().and_then(parse_time);
-        } else if key.starts_with(b"GNU.sparse.") {
-            return Err(io::Error::other("sparse files in PAX format are not supported"));
-        }
-    }
-    Ok(extensions)
-}
-
-fn parse_time(text: &str) -> Option<TimeSpec> {
-    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let nanoseconds: u32 = format!("{fraction:0<9.9}").parse().ok()?;
-    Some(TimeSpec::new(seconds.parse().ok()?, nanoseconds.into()))
 }

@@ -4,6 +4,7 @@ mod archive;
 mod connections;
 mod entry;
 mod freezer;
+mod pax;
 
 use std::{fs::File, os::fd::AsRawFd, sync::Arc};
 

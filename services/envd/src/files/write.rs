@@ -112,17 +112,21 @@ impl Upload {
 
     fn create(&self, chunks: &[Bytes], default_mode: u32) -> io::Result<()> {
         let mode = self.mode.unwrap_or(default_mode);
-        if let Some(staged) = &self.staged {
-            self.label(staged, mode)?;
+        let filled = if let Some(staged) = &self.staged {
             linkat(staged.as_fd(), "", AT_FDCWD, &self.target, AtFlags::AT_EMPTY_PATH)?;
-            // Tells watchers that the new name was written.
-            return File::open(&self.target)?.set_modified(SystemTime::now());
-        }
-        let mut file =
-            File::options().write(true).create_new(true).mode(mode & 0o777).open(&self.target)?;
-        self.label(&file, mode)
-            .and_then(|()| chunks.iter().try_for_each(|chunk| file.write_all(chunk)))
-            .inspect_err(|_| drop(fs::remove_file(&self.target)))
+            // Through its new name, so that watchers hear that this name was written.
+            let file = File::open(&self.target)?;
+            self.label(&file, mode).and_then(|()| file.set_modified(SystemTime::now()))
+        } else {
+            let mut file = File::options()
+                .write(true)
+                .create_new(true)
+                .mode(mode & 0o777)
+                .open(&self.target)?;
+            self.label(&file, mode)
+                .and_then(|()| chunks.iter().try_for_each(|chunk| file.write_all(chunk)))
+        };
+        filled.inspect_err(|_| drop(fs::remove_file(&self.target)))
     }
 
     fn overwrite(&self, mut file: &File, chunks: &[Bytes]) -> io::Result<()> {
