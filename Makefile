@@ -4,7 +4,8 @@
 CARGO ?= cargo
 # Where the scripts look for the programs, whatever cargo's own configuration says.
 RELEASE = RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/scripts/rustc-wrapper cargo build --release --locked --target-dir target
-TOOLS = target/tools/bin
+VENV = echo "==> Installing $<" && python3 -m venv --clear $(@D) && \
+	$(@D)/bin/pip install --quiet --no-deps --requirement $< && touch $@
 TESTING = CARGO=$(CARGO) COPPICE_ASSETS=$(CURDIR)/target/test-assets
 
 MAKEFLAGS += --no-print-directory
@@ -22,8 +23,8 @@ demo: build ## fork a running sandbox into 16 rollouts
 serve: build ## run coppiced in the foreground; ARGS are its flags
 	exec target/release/coppiced $(ARGS)
 
-bench: build ## time create, exec, snapshot and fork; ARGS are coppice-bench's flags
-	scripts/with-coppiced coppice-bench $(ARGS)
+bench: build target/bench-python/installed ## time create, exec, snapshot and fork; ARGS are coppice-bench's flags
+	scripts/with-coppiced coppice-bench --e2b-python target/bench-python/bin/python $(ARGS)
 
 build: assets programs ## the programs in target/release, and all that they boot
 	scripts/assets/initramfs target/release/envd
@@ -55,7 +56,7 @@ packages:
 test: lint test-unit test-qemu test-e2b test-firecracker ## all of the below
 	echo "==> All tests passed"
 
-lint: $(TOOLS)/ruff ## rustfmt, clippy, ruff, mypy and shellcheck
+lint: target/tools/installed ## rustfmt, clippy, ruff, mypy and shellcheck
 	CARGO=$(CARGO) scripts/lint
 
 test-unit: build test-assets ## each crate's own tests
@@ -80,8 +81,8 @@ test-assets: test-packages assets target/rig-kernel/version
 target/rig-kernel/version: | test-packages
 	scripts/assets/kernel amd64 $(@D)
 
-$(TOOLS)/ruff: scripts/lint-requirements.txt | test-packages
-	rm -rf target/tools
-	python3 -m venv target/tools
-	$(TOOLS)/pip install --quiet --requirement $<
-	touch $@
+target/tools/installed: scripts/lint-requirements.txt | test-packages
+	$(VENV)
+
+target/bench-python/installed: tests/e2b/requirements-2.68.txt | packages
+	$(VENV)

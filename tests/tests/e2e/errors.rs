@@ -47,7 +47,7 @@ async fn a_request_outside_the_stated_limits_is_refused() {
     let template = sandbox.snapshot().await.unwrap().id;
     let resources = Some(v1::Resources { memory_mib: 256, ..<_>::default() });
     let resized = v1::CreateRequest { template, resources, ..<_>::default() };
-    let message = assert_fails(sandbox.tenant.create_with(resized).await, Reason::InvalidArgument);
+    let message = assert_fails(sandbox.tenant.create_with(resized).await, Reason::ImpossibleSize);
     assert!(message.contains("memory"), "{message}");
 }
 
@@ -91,8 +91,9 @@ fn a_missing_hypervisor_or_kernel_is_named() {
     for name in ["vmlinux", "initramfs.cpio", "base.tar"] {
         symlink(paths::assets().join(name), assets.path().join(name)).unwrap();
     }
-    // mke2fs is there, and QEMU is not.
-    let complaint = refusal(&["env", "PATH=/usr/sbin"], assets.path());
+    // In a mount namespace where QEMU is not installed.
+    let hide = "mount -t tmpfs none /usr/local/bin && mount -t tmpfs none /usr/bin && exec \"$@\"";
+    let complaint = refusal(&["unshare", "--mount", "sh", "-c", hide, "sh"], assets.path());
     assert!(complaint.contains(&paths::hypervisor()), "{complaint}");
 
     fs::remove_file(assets.path().join("vmlinux")).unwrap();
