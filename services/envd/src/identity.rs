@@ -2,22 +2,22 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use coppice_proto::internal::GuestDefaults;
+use coppice_proto::{guest::DEFAULT_PATH, internal::GuestDefaults};
 use parking_lot::Mutex;
-
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Identity {
     pub sandbox_id: String,
     /// What every command starts with.
     pub env: BTreeMap<String, String>,
+    /// What an empty path or directory means. If this is empty too, the user's home.
+    pub directory: String,
     default_user: String,
 }
 
 impl Identity {
     pub fn new(sandbox_id: &str, template: &str, defaults: GuestDefaults) -> Self {
         let mut env = defaults.env;
-        env.entry("PATH".into()).or_insert_with(|| PATH.into());
+        env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
         let own = [
             ("COPPICE_SANDBOX_ID", sandbox_id),
             ("E2B_SANDBOX", "true"),
@@ -25,7 +25,12 @@ impl Identity {
             ("E2B_TEMPLATE_ID", template),
         ];
         env.extend(own.map(|(name, value)| (name.into(), value.into())));
-        Self { sandbox_id: sandbox_id.into(), env, default_user: defaults.user }
+        Self {
+            sandbox_id: sandbox_id.into(),
+            env,
+            directory: defaults.directory,
+            default_user: defaults.user,
+        }
     }
 
     /// The user that a request means.

@@ -16,6 +16,7 @@ mod monitor;
 mod ports;
 mod random;
 mod server;
+mod unpack;
 
 use std::{io, process::ExitCode, time::Duration};
 

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     ffi::CString,
+    fs,
     os::{fd::AsFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
     process::ExitStatus,
@@ -63,7 +64,7 @@ pub fn validate(request: &ExecRequest) -> Result<()> {
 pub fn launch(shared: &Shared, request: &ExecRequest) -> Result<Launched> {
     let identity = shared.guest.identity.get();
     let user = Accounts::load().user(identity.user(&request.user))?;
-    let directory = directory(&request.directory, &user)?;
+    let directory = directory(&request.directory, &identity, &user)?;
     let env = environment(request, &identity, &user);
     let argv = argv(request);
     let (stdio, ends) = stdio::open(request, &user).or_status("opening the command's stdio")?;
@@ -86,11 +87,16 @@ pub fn launch(shared: &Shared, request: &ExecRequest) -> Result<Launched> {
     Ok(Launched { pid, status, cgroup, stdio, argv, directory })
 }
 
-fn directory(requested: &str, user: &User) -> Result<PathBuf> {
-    let directory = paths::resolve(requested, &user.home)?;
+fn directory(requested: &str, identity: &Identity, user: &User) -> Result<PathBuf> {
+    let named = if requested.is_empty() { &identity.directory } else { requested };
+    let directory = paths::resolve(named, &user.home)?;
     match directory.is_dir() {
         true => Ok(directory),
-        false if requested.is_empty() => Ok("/".into()),
+        false if named.is_empty() => Ok("/".into()),
+        // Docker makes an image's working directory too.
+        false if requested.is_empty() => {
+            fs::create_dir_all(&directory).at(&directory).map(|()| directory)
+        }
         false => Err(invalid(format!("the directory {} does not exist", directory.display()))),
     }
 }

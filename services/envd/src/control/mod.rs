@@ -1,10 +1,7 @@
 //! What the node asks of envd.
 
-mod archive;
 mod connections;
-mod entry;
 mod freezer;
-mod pax;
 
 use std::{fs::File, os::fd::AsRawFd, sync::Arc};
 
@@ -15,7 +12,7 @@ use coppice_proto::{
         UnpackResponse, envd_server::Envd,
     },
 };
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use nix::{
     sys::time::TimeSpec,
     time::{ClockId, clock_settime},
@@ -31,6 +28,7 @@ use crate::{
     identity::Identity,
     init::{Machine, etc},
     server::Guest,
+    unpack::unpack,
 };
 
 const MIN_ENTROPY_BYTES: usize = 32;
@@ -106,9 +104,13 @@ impl Envd for ControlService {
         if !self.builder {
             return Err(Reason::GuestRefused.error("only a builder VM unpacks archives"));
         }
-        let chunks = request.into_inner().map_ok(|chunk| chunk.data).map_err(std::io::Error::other);
+        let mut messages = request.into_inner();
+        let first = messages.message().await?.unwrap_or_default();
+        let is_layer = first.oci_layer;
+        let messages = stream::iter([Ok(first)]).chain(messages);
+        let chunks = messages.map_ok(|message| message.data).map_err(std::io::Error::other);
         let input = SyncIoBridge::new(StreamReader::new(chunks));
-        blocking(move || archive::unpack(input, "/".as_ref())).await?;
+        blocking(move || unpack(input, "/".as_ref(), is_layer)).await?;
         Ok(Response::new(UnpackResponse {}))
     }
 }

@@ -1,6 +1,7 @@
 //! The guest's files. Calls act as root, and their user only owns what they create.
 
 mod collector;
+mod copy;
 mod info;
 mod list;
 pub mod paths;
@@ -8,16 +9,18 @@ mod read;
 mod watch;
 mod write;
 
-use std::{fs, mem, sync::Arc};
+use std::{fs, io::{self, Read}, mem, sync::Arc};
 
 use coppice_proto::{
     Reason, Replies,
     v1::{
-        self, CreateWatchRequest, FileChunk, FileInfo, ListFilesRequest, ListFilesResponse,
+        self, CopyRequest, CopyResponse, CreateWatchRequest, FileChunk, FileInfo, ListFilesRequest, ListFilesResponse,
         MoveRequest, PathRequest, ReadFileRequest, ReadWatchRequest, ReadWatchResponse,
         RemoveResponse, RemoveWatchRequest, WriteFileRequest, files_server::Files,
     },
 };
+use futures::TryStreamExt;
+use tokio_util::io::{StreamReader, SyncIoBridge};
 use tonic::{Request, Response, Result, Streaming};
 
 use self::{
@@ -118,6 +121,16 @@ impl Files for FileService {
             chunks.push(message.data);
         }
         blocking(move || upload.finish(&chunks)).await.map(Response::new)
+    }
+
+    async fn copy(&self, request: Request<Streaming<CopyRequest>>) -> Result<Response<CopyResponse>> {
+        let mut messages = request.into_inner();
+        let first = messages.message().await?.ok_or_else(|| invalid("the stream is empty"))?;
+        let rest = messages.map_ok(|message| message.data).map_err(io::Error::other);
+        let rest = SyncIoBridge::new(StreamReader::new(rest));
+        let user = first.user.clone();
+        self.as_user(user, move |caller| copy::copy(caller, &first, first.data.chain(rest))).await?;
+        Ok(Response::new(CopyResponse {}))
     }
 
     async fn stat(&self, request: Request<PathRequest>) -> Result<Response<FileInfo>> {

@@ -19,17 +19,22 @@ use crate::{
 pub struct Caller {
     pub accounts: Accounts,
     pub user: User,
+    default_directory: String,
 }
 
 impl Caller {
     pub fn new(identity: &Identity, user: &str) -> Result<Self> {
         let accounts = Accounts::load();
-        Ok(Self { user: accounts.user(identity.user(user))?, accounts })
+        Ok(Self {
+            user: accounts.user(identity.user(user))?,
+            accounts,
+            default_directory: identity.directory.clone(),
+        })
     }
 
-    /// An empty path is the user's home.
+    /// An empty path is where commands start.
     pub fn resolve(&self, path: &str) -> Result<PathBuf> {
-        resolve(path, &self.user.home)
+        resolve(if path.is_empty() { &self.default_directory } else { path }, &self.user.home)
     }
 
     /// For calls that destroy, where a forgotten path must not mean the user's home.

@@ -1,18 +1,23 @@
-//! Unpacks a root filesystem. The builder's root is the disk, so no link leads anywhere else.
+//! Unpacks a root filesystem, or applies an OCI layer to one.
+
+mod entry;
+mod pax;
+#[cfg(test)]
+mod tests;
+mod tree;
 
 use std::{
     cell::RefCell,
-    collections::BTreeMap,
-    fs::File,
+    fs::{self, File},
     io::{self, BufReader, Read},
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use coppice_proto::{CHUNK_BYTES, Reason};
 use flate2::read::MultiGzDecoder;
 use tonic::Status;
 
-use super::{entry, pax::Extensions};
+use self::{pax::Extensions, tree::Tree};
 use crate::errors::{invalid, reason};
 
 const MAX_HEADER_BYTES: usize = 1 << 20;
@@ -24,7 +29,7 @@ const OTHER_FORMATS: [(&[u8], &str); 4] = [
     (b"PK\x03\x04", "zip"),
 ];
 
-pub fn unpack(mut input: impl Read, root: &Path) -> tonic::Result<()> {
+pub fn unpack(mut input: impl Read, root: &Path, is_layer: bool) -> tonic::Result<()> {
     let mut magic = Vec::new();
     input.by_ref().take(6).read_to_end(&mut magic).map_err(|error| failure(root, error))?;
     if let Some((_, format)) = OTHER_FORMATS.iter().find(|(start, _)| magic.starts_with(start)) {
@@ -36,7 +41,7 @@ pub fn unpack(mut input: impl Read, root: &Path) -> tonic::Result<()> {
         false => Box::new(&mut input),
     };
     let mut path = root.to_owned();
-    unpack_entries(&mut input, root, &mut path)
+    unpack_entries(&mut input, root, is_layer, &mut path)
         // Reading to the end checks gzip's checksum.
         .and_then(|()| io::copy(&mut input, &mut io::sink()))
         .and_then(|_| Ok(nix::unistd::syncfs(File::open(root)?)?))
@@ -44,35 +49,34 @@ pub fn unpack(mut input: impl Read, root: &Path) -> tonic::Result<()> {
 }
 
 /// Leaves in `path` how far it came.
-fn unpack_entries(input: impl Read, root: &Path, path: &mut PathBuf) -> io::Result<()> {
-    let mut directory_times = BTreeMap::new();
+fn unpack_entries(
+    input: impl Read,
+    root: &Path,
+    is_layer: bool,
+    path: &mut PathBuf,
+) -> io::Result<()> {
+    // All that a fresh filesystem holds, and no part of the image.
+    if fs::read_dir(root)?.count() == 1 {
+        let _ = fs::remove_dir(root.join("lost+found"));
+    }
+    let mut tree = Tree::new(root);
     let mut buffer = vec![0; CHUNK_BYTES];
     let headers = RefCell::new(Some(Vec::new()));
-    for item in tar::Archive::new(Tap { input, headers: &headers }).entries()? {
+    for item in
+        tar::Archive::new(Tap { input, headers: &headers, needs_end: !is_layer }).entries()?
+    {
         let mut item = item?;
-        *path = inside(root, &item.path()?)?;
+        *path = tree.locate(&item.path()?)?;
         let extensions = Extensions::parse(&headers.take().unwrap_or_default())?;
-        match entry::create(&mut item, extensions, path, root, &mut buffer)? {
-            Some(modified) => directory_times.insert(path.clone(), modified),
-            None => directory_times.remove(path),
-        };
+        if !(item.header().entry_type().is_pax_global_extensions()
+            || is_layer && tree.white_out(path)?)
+        {
+            entry::create(&mut item, extensions, path, &mut tree, &mut buffer)?;
+        }
+        while item.read(&mut buffer)? > 0 {}
         headers.replace(Some(Vec::new()));
     }
-    // Last, because filling a directory changes its time. A later entry may have replaced one.
-    let mut remaining = directory_times.iter().filter(|(directory, _)| directory.is_dir());
-    remaining.try_for_each(|(directory, modified)| entry::set_time(directory, modified))
-}
-
-pub fn inside(root: &Path, name: &Path) -> io::Result<PathBuf> {
-    let mut path = root.to_owned();
-    for component in name.components() {
-        match component {
-            Component::Normal(part) => path.push(part),
-            Component::ParentDir => return Err(io::Error::other(format!("{name:?} holds `..`"))),
-            _ => {}
-        }
-    }
-    Ok(path)
+    tree.finish()
 }
 
 fn failure(path: &Path, error: io::Error) -> Status {
@@ -94,6 +98,8 @@ struct Tap<'a, R> {
     input: R,
     /// Set between entries, to keep what is read there.
     headers: &'a RefCell<Option<Vec<u8>>>,
+    /// A layer's digest shows that it is whole, and some tools stop right after the last entry.
+    needs_end: bool,
 }
 
 impl<R: Read> Read for Tap<'_, R> {
@@ -101,7 +107,12 @@ impl<R: Read> Read for Tap<'_, R> {
         let length = self.input.read(buffer)?;
         // A whole tar ends with a block of zeroes, so its reader never meets the end of input.
         if length == 0 && !buffer.is_empty() {
-            return Err(io::Error::other("it is truncated"));
+            let padding = |read: &Vec<u8>| read.iter().all(|&byte| byte == 0);
+            if self.needs_end || !self.headers.borrow().as_ref().is_some_and(padding) {
+                return Err(io::Error::other("it is truncated"));
+            }
+            buffer.fill(0);
+            return Ok(buffer.len());
         }
         if let Some(headers) = &mut *self.headers.borrow_mut() {
             headers.extend_from_slice(&buffer[..length]);
