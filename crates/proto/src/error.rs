@@ -33,16 +33,17 @@ impl Reason {
     }
 
     pub fn is_retryable(self) -> bool {
-        matches!(self, Self::NoCapacity | Self::Unavailable)
+        matches!(self, Self::NoCapacity | Self::Unavailable | Self::RegistryUnavailable)
     }
 
     fn code(self) -> Code {
         match self {
-            Self::InvalidArgument | Self::ImpossibleSize => Code::InvalidArgument,
+            Self::InvalidArgument | Self::ImpossibleSize | Self::ImageInvalid => Code::InvalidArgument,
             Self::Unauthenticated => Code::Unauthenticated,
-            Self::Forbidden => Code::PermissionDenied,
+            Self::Forbidden | Self::RegistryDenied => Code::PermissionDenied,
             Self::SandboxNotFound
             | Self::SnapshotNotFound
+            | Self::ImageNotFound
             | Self::KeyNotFound
             | Self::CommandNotFound
             | Self::UserNotFound
@@ -51,11 +52,13 @@ impl Reason {
             | Self::SandboxEnded
             | Self::GuestRefused
             | Self::PortClosed
+            | Self::TemplateNotReady
+            | Self::BuildFailed
             | Self::NoCompatibleNode => Code::FailedPrecondition,
-            Self::FileExists | Self::IdempotencyConflict => Code::AlreadyExists,
+            Self::FileExists | Self::IdempotencyConflict | Self::BuildInProgress => Code::AlreadyExists,
             Self::GuestFull | Self::NoCapacity => Code::ResourceExhausted,
             Self::GuestUnresponsive => Code::Aborted,
-            Self::Unavailable => Code::Unavailable,
+            Self::Unavailable | Self::RegistryUnavailable => Code::Unavailable,
             Self::DataLost => Code::DataLoss,
             Self::Internal | Self::Unspecified => Code::Internal,
         }

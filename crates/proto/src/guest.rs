@@ -16,3 +16,6 @@ pub const ENVD_PORT: u16 = 49983;
 pub const BUILDER_ARGUMENT: &str = "coppice.builder";
 /// The line that envd prints on the console once it listens.
 pub const READY_LINE: &str = "envd: ready";
+
+/// A command's `PATH`, unless its template sets one.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -7,7 +7,9 @@ mod link;
 mod manifest;
 pub mod paging;
 pub mod refusals;
+pub mod templates;
 pub mod time;
+pub mod variables;
 
 pub use error::OrInternal;
 pub use generated::coppice::{internal::v1 as internal, v1};

@@ -13,6 +13,11 @@ pub fn snapshot_not_found(name: &str) -> Status {
     Reason::SnapshotNotFound.error(format!("no snapshot or template is called {name:.128}"))
 }
 
+/// Also for a build that is not ready. Harbor waits for the build when it reads `does not exist`.
+pub fn tag_not_found(name: &str, tag: &str) -> Status {
+    Reason::SnapshotNotFound.error(format!("tag {tag:.128} does not exist for template {name:.128}"))
+}
+
 pub fn sandbox_paused(id: &str) -> Status {
     Reason::SandboxPaused.error(format!("sandbox {id} is paused; resume it first"))
 }

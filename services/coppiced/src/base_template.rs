@@ -39,7 +39,7 @@ async fn import(mut snapshots: SnapshotsClient<Link>, tar: &Path) -> Result<()> 
         name: DEFAULT_TEMPLATE.into(),
         user: "user".into(),
         shared: true,
-        resources: None,
+        ..ImportOptions::default()
     };
     // A read error cuts the tar short, which the builder refuses.
     let data = ReaderStream::with_capacity(file, CHUNK_BYTES)

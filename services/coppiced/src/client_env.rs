@@ -28,7 +28,8 @@ pub fn write(path: &Path, variables: &[(String, String)]) -> Result<()> {
         let mut file = NamedTempFile::new_in(path.with_file_name(""))?;
         variables.iter().try_for_each(|(name, value)| writeln!(file, "{name}={value}"))?;
         file.as_file().sync_all()?;
-        anyhow::Ok(drop(file.persist(path)?))
+        file.persist(path)?;
+        anyhow::Ok(())
     };
     replace().with_context(|| format!("writing {}", path.display()))
 }

@@ -22,8 +22,8 @@ use tracing_subscriber::EnvFilter;
 use crate::options::{Command, Options};
 
 fn main() -> ExitCode {
-    let filter =
-        EnvFilter::try_from_env("COPPICE_LOG").unwrap_or_else(|_| "info,fuser=error".into());
+    let filter = EnvFilter::try_from_env("COPPICE_LOG")
+        .unwrap_or_else(|_| "info,fuser=error,libublk=warn".into());
     let logs = tracing_subscriber::fmt().with_env_filter(filter);
     logs.with_writer(stderr).with_ansi(stderr().is_terminal()).init();
     match run(Options::parse()) {

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use coppice_gateway::Gateway;
 use coppice_net::Egress;
 use coppice_node::Node;
+use coppice_oci::Registries;
 use coppice_proto::Link;
 use coppice_records::Records;
 use tokio::{
@@ -35,11 +36,14 @@ pub async fn run(options: Options) -> Result<()> {
     let listener = listener.with_context(|| format!("cannot listen on {}", options.listen))?;
 
     let scheduler = coppice_scheduler::start();
-    let snapshotd = start_snapshotd(&options, records.clone())?;
+    let egress = Egress::new(options.egress.clone())?;
+    let snapshotd = start_snapshotd(&options, records.clone(), &egress)?;
     let mut disk_process = DiskProcess::start(&options).await?;
-    let node = start_node(&options, records.clone(), scheduler.clone(), snapshotd.clone()).await?;
+    let node =
+        start_node(&options, records.clone(), scheduler.clone(), snapshotd.clone(), egress).await?;
     let nodes = [(NODE_ID.into(), node.link())].into();
     let gateway = Gateway::new(coppice_gateway::Config { records, scheduler, snapshotd, nodes });
+    gateway.tend_builds().await.map_err(|error| anyhow!("ending builds: {}", error.message()))?;
 
     let outcome = tokio::select! {
         outcome = open_doors(&options, gateway, listener) => outcome,
@@ -52,10 +56,11 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 /// It also listens on a socket, for the disk server.
-fn start_snapshotd(options: &Options, records: Records) -> Result<Link> {
+fn start_snapshotd(options: &Options, records: Records, egress: &Egress) -> Result<Link> {
     let store = options.data_dir.join("store");
     host::create_private_directory(&store)?;
-    let routes = coppice_snapshotd::start(records, &store).context("opening layer storage")?;
+    let routes = coppice_snapshotd::start(records, &store, Registries::new(egress.clone()))
+        .context("opening layer storage")?;
     let connections = UnixListenerStream::new(UnixListener::bind(host::SNAPSHOTD_SOCKET)?);
     let mut server = Server::builder()
         .initial_stream_window_size(LAYER_WINDOW)
@@ -70,8 +75,8 @@ async fn start_node(
     records: Records,
     scheduler: Link,
     snapshotd: Link,
+    egress: Egress,
 ) -> Result<Node> {
-    let egress = Egress::new(options.egress.clone())?;
     let hypervisor = hypervisor::choose(options, &options.data_dir, &egress).await?;
     tracing::info!("running {hypervisor}");
     let config = coppice_node::Config {
@@ -81,6 +86,7 @@ async fn start_node(
         snapshotd,
         disk_server: Link::unix(host::DISK_SOCKET.into()),
         files: host::FILES.into(),
+        scratch: options.data_dir.clone(),
         disk_front_end: options.front_end().to_string(),
         hypervisor,
         egress,

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use coppice_proto::{
     Link, OrInternal, Reason, ids,
     internal::{
-        FromSnapshot, LaunchRequest, PlaceRequest, launch_request, node_client::NodeClient,
+        FromSnapshot, LaunchRequest, PlaceRequest, SnapshotRecord, launch_request,
+        node_client::NodeClient,
     },
     v1::{
         CreateRequest, ForkRequest, ForkResult, Resources, Sandbox, SandboxOptions, fork_request,
@@ -19,6 +20,12 @@ use tonic::{Extensions, Result, Streaming};
 use crate::{Caller, DEFAULT_TEMPLATE, Gateway, limits};
 
 type Plan = (NodeClient<Link>, launch_request::Source);
+
+/// A snapshot, and what the caller calls it.
+struct Named {
+    name: String,
+    record: SnapshotRecord,
+}
 
 impl Gateway {
     pub(crate) async fn create_sandbox(
@@ -35,11 +42,22 @@ impl Gateway {
             (id, Sha256::digest(request.encode_to_vec()).to_vec())
         };
         let options = request.options.unwrap_or_default();
-        let template =
-            if request.template.is_empty() { DEFAULT_TEMPLATE } else { &request.template };
         let resources = request.resources.unwrap_or_default();
+        let source = match (request.image, request.template.as_str()) {
+            (None, "") => self.named(&caller, DEFAULT_TEMPLATE).await?,
+            (None, template) => self.named(&caller, template).await?,
+            (Some(image), "") => {
+                limits::options(&options, BTreeMap::new(), BTreeMap::new())?;
+                let name = image.reference.clone();
+                let id = self.pulled(&caller, image, resources).await?;
+                Named { name, ..self.named(&caller, &id).await? }
+            }
+            (Some(_), _) => {
+                return Err(Reason::InvalidArgument.error("give a template or an image, not both"));
+            }
+        };
         let (mut node, source) =
-            self.plan_from_snapshot(caller, template, resources, 1, &options).await?;
+            self.plan_from_snapshot(caller, source, resources, 1, &options).await?;
 
         let launch = LaunchRequest {
             source: Some(source),
@@ -66,14 +84,10 @@ impl Gateway {
                 self.plan_from_sandbox(call, id, count, &options).await?
             }
             Some(fork_request::Source::Snapshot(name)) => {
-                self.plan_from_snapshot(
-                    Caller::of(call)?,
-                    &name,
-                    Resources::default(),
-                    count,
-                    &options,
-                )
-                .await?
+                let caller = Caller::of(call)?;
+                let source = self.named(&caller, &name).await?;
+                self.plan_from_snapshot(caller, source, Resources::default(), count, &options)
+                    .await?
             }
             None => return Err(Reason::InvalidArgument.error("name a sandbox or snapshot to fork")),
         };
@@ -84,6 +98,10 @@ impl Gateway {
             ..LaunchRequest::default()
         };
         Ok(node.launch(launch).await?.into_inner())
+    }
+
+    async fn named(&self, caller: &Caller, name: &str) -> Result<Named> {
+        Ok(Named { name: name.into(), record: self.resolve(caller, name).await? })
     }
 
     async fn plan_from_sandbox(
@@ -103,12 +121,11 @@ impl Gateway {
     async fn plan_from_snapshot(
         &self,
         caller: Caller,
-        template: &str,
+        Named { name: template, record }: Named,
         wanted: Resources,
         count: u32,
         options: &SandboxOptions,
     ) -> Result<Plan> {
-        let record = self.resolve(&caller, template).await?;
         limits::options(options, BTreeMap::new(), record.defaults.clone().unwrap_or_default().env)?;
         let snapshot = record.snapshot.clone().unwrap_or_default();
         let own = snapshot.resources.unwrap_or_default();
@@ -126,16 +143,10 @@ impl Gateway {
             let message = format!("the disk of {template} is fixed at {} MiB", own.disk_mib);
             return Err(Reason::ImpossibleSize.error(message));
         }
-        if resources != own && !snapshot.disk_only {
-            return Err(Reason::ImpossibleSize.error(format!(
-                "{template} holds memory, which fixes its size at {} CPUs and {} MiB",
-                own.cpus, own.memory_mib
-            )));
-        }
         let source = FromSnapshot {
             record: Some(record),
             tenant: caller.tenant,
-            template: template.into(),
+            template,
             resources: Some(resources),
         };
         Ok((node, launch_request::Source::Snapshot(source)))

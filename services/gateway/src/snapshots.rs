@@ -1,9 +1,10 @@
 //! `coppice.v1.Snapshots`.
 
 use coppice_proto::{
-    Reason,
+    OrInternal, Reason, Replies,
     internal::{
-        ListCatalogRequest, NodeImportRequest, PlaceRequest, SnapshotQuery, SnapshotRecord,
+        ListCatalogRequest, NodeImportRequest, NodePullRequest, PlaceRequest, SnapshotQuery,
+        SnapshotRecord,
     },
     v1::{snapshots_server::Snapshots, *},
 };
@@ -19,10 +20,42 @@ impl Gateway {
     pub(crate) async fn resolve(&self, caller: &Caller, name: &str) -> Result<SnapshotRecord> {
         Ok(self.catalog().resolve(query(caller, name)).await?.into_inner())
     }
+
+    /// The id of an image's snapshot.
+    pub(crate) async fn pulled(
+        &self,
+        caller: &Caller,
+        image: Image,
+        resources: Resources,
+    ) -> Result<String> {
+        let request = PullRequest { image: Some(image), resources: Some(resources), boot: false };
+        let mut events = self.start_pull(caller, request).await?;
+        while let Some(PullEvent { event }) = events.message().await? {
+            if let Some(pull_event::Event::Snapshot(snapshot)) = event {
+                return Ok(snapshot.id);
+            }
+        }
+        Err("no result").or_internal("pulling an image")
+    }
+
+    async fn start_pull(
+        &self,
+        caller: &Caller,
+        mut pull: PullRequest,
+    ) -> Result<Streaming<PullEvent>> {
+        let resources = Some(pull.resources.unwrap_or_default().or(DEFAULT_RESOURCES));
+        pull.resources = resources;
+        let mut node =
+            self.place(PlaceRequest { resources, count: 1, ..PlaceRequest::default() }).await?;
+        let request = NodePullRequest { tenant: caller.tenant.clone(), pull: Some(pull) };
+        Ok(node.pull(request).await?.into_inner())
+    }
 }
 
 #[tonic::async_trait]
 impl Snapshots for Gateway {
+    type PullStream = Replies<PullEvent>;
+
     async fn create(&self, call: Request<CreateSnapshotRequest>) -> Result<Response<Snapshot>> {
         let (_, call, request) = call.into_parts();
         limits::template_name(&request.name)?;
@@ -48,6 +81,11 @@ impl Snapshots for Gateway {
         let wrap =
             move |part| NodeImportRequest { tenant: std::mem::take(&mut tenant), part: Some(part) };
         node.import(resume(first, rest).map(wrap)).await
+    }
+
+    async fn pull(&self, call: Request<PullRequest>) -> Result<Response<Self::PullStream>> {
+        let events = self.start_pull(&Caller::of(call.extensions())?, call.into_inner()).await?;
+        Ok(Response::new(events.boxed()))
     }
 
     async fn get(&self, call: Request<SnapshotRef>) -> Result<Response<Snapshot>> {

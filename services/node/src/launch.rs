@@ -39,7 +39,7 @@ impl Node {
         let FromSnapshot { record, tenant, template, resources } = source;
         let named = record.unwrap_or_default();
         let snapshot = named.snapshot.clone().unwrap_or_default();
-        let (restored, booted_copy) = if snapshot.disk_only {
+        let (restored, booted_copy) = if snapshot.disk_only || snapshot.resources != resources {
             let copy = self.booted_copy(named, resources.unwrap_or_default()).await?;
             let id = copy.snapshot.as_ref().map(|it| it.id.clone());
             (copy, id)

@@ -6,6 +6,7 @@
 mod admission;
 mod guest;
 mod hypervisor;
+mod images;
 mod janitor;
 mod launch;
 mod pace;
@@ -33,7 +34,8 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Result, service::Routes};
 
 use crate::{
-    admission::Admission, pace::Pace, sandbox::Owners, slots::Slots, templates::Templates,
+    admission::Admission, images::Images, pace::Pace, sandbox::Owners, slots::Slots,
+    templates::Templates,
 };
 pub use hypervisor::Hypervisor;
 
@@ -47,6 +49,8 @@ pub struct Config {
     pub disk_server: Link,
     /// Where the disk server has mounted its files.
     pub files: PathBuf,
+    /// On disk, for archives while they are imported.
+    pub scratch: PathBuf,
     /// Only for reporting.
     pub disk_front_end: String,
     pub hypervisor: Hypervisor,
@@ -68,6 +72,7 @@ pub struct Parts {
     pace: Pace,
     slots: Slots,
     templates: Templates,
+    images: Images,
     owners: Owners,
     /// Work that must finish even if its caller hangs up.
     tasks: TaskTracker,
@@ -87,6 +92,7 @@ impl Node {
     pub async fn start(config: Config) -> Result<Self> {
         let node = Self(Arc::new(Parts {
             admission: Admission::new(config.max_sandboxes)?,
+            images: Images::new(config.egress.clone()),
             config,
             pace: Pace::new(),
             slots: Slots::default(),

@@ -2,7 +2,7 @@
 
 use coppice_proto::{
     Replies,
-    internal::{LaunchRequest, NodeImportRequest, node_server},
+    internal::{LaunchRequest, NodeImportRequest, NodePullRequest, node_server},
     v1::*,
 };
 use futures::FutureExt;
@@ -13,6 +13,7 @@ use crate::Node;
 #[tonic::async_trait]
 impl node_server::Node for Node {
     type LaunchStream = Replies<ForkResult>;
+    type PullStream = Replies<PullEvent>;
 
     async fn launch(&self, call: Request<LaunchRequest>) -> Result<Response<Self::LaunchStream>> {
         self.launch_all(call.into_inner()).await.map(Response::new)
@@ -59,6 +60,10 @@ impl node_server::Node for Node {
 
     async fn snapshot(&self, call: Request<CreateSnapshotRequest>) -> Result<Response<Snapshot>> {
         self.detached(self.clone().take_snapshot(call.into_inner())).await.map(Response::new)
+    }
+
+    async fn pull(&self, call: Request<NodePullRequest>) -> Result<Response<Self::PullStream>> {
+        self.pull_image(call.into_inner()).map(Response::new)
     }
 
     async fn import(

@@ -42,7 +42,7 @@ impl Node {
             manifest: Some(manifest),
             defaults,
             node_id: self.config.id.clone(),
-            booted_from: String::new(),
+            ..SnapshotRecord::default()
         }
     }
 
@@ -60,6 +60,10 @@ impl Node {
             return Err(error);
         }
         Ok(record)
+    }
+
+    pub(crate) fn usable_snapshot(&self, id: &str) -> Result<Option<SnapshotRecord>> {
+        Ok(self.records().get(&keys::snapshot(id))?.map(|it| it.value).filter(|it| !it.pending))
     }
 
     /// Removes a record that callers cannot see, and so has no name.

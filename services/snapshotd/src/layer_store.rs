@@ -1,16 +1,18 @@
-//! The LayerStore service.
+//! The LayerStore service. An overlaybd image's layers are foreign: they stay in its registry.
 
 use std::io::{ErrorKind, SeekFrom};
 
+use bytes::Bytes;
+use coppice_oci::Registries;
 use coppice_proto::{
     CHUNK_BYTES, OrInternal, Reason, Replies,
     internal::{
-        LayerChunk, LayerIds, PutLayerRequest, PutLayerResponse, ReadLayerRequest,
-        layer_store_server::LayerStore,
+        ForeignLayerRecord, LayerChunk, LayerIds, PutLayerRequest, PutLayerResponse,
+        ReadLayerRequest, layer_store_server::LayerStore,
     },
 };
-use coppice_records::Records;
-use futures::StreamExt;
+use coppice_records::{Records, keys};
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::{
     fs::File,
     io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt},
@@ -27,6 +29,7 @@ const READING: &str = "reading a stored layer";
 pub struct Layers {
     pub records: Records,
     pub directory: Directory,
+    pub registries: Registries,
 }
 
 #[tonic::async_trait]
@@ -34,8 +37,13 @@ impl LayerStore for Layers {
     type ReadStream = Replies<LayerChunk>;
 
     async fn missing(&self, call: Request<LayerIds>) -> Result<Response<LayerIds>> {
-        let mut ids = call.into_inner().ids;
-        ids.retain(|id| !self.directory.path(id).is_ok_and(|path| path.exists()));
+        let mut ids = Vec::new();
+        for id in call.into_inner().ids {
+            let stored = self.directory.path(&id).is_ok_and(|path| path.exists());
+            if !stored && self.records.get(&keys::foreign_layer(&id))?.is_none() {
+                ids.push(id);
+            }
+        }
         Ok(Response::new(LayerIds { ids }))
     }
 
@@ -66,22 +74,55 @@ impl LayerStore for Layers {
 
     async fn read(&self, call: Request<ReadLayerRequest>) -> Result<Response<Self::ReadStream>> {
         let ReadLayerRequest { layer_id, offset, length } = call.into_inner();
-        let mut file = match File::open(self.directory.path(&layer_id).or_internal(READING)?).await
-        {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Err(Reason::DataLost.error(format!("layer {layer_id} is not in storage")));
-            }
-            opened => opened.or_internal(READING)?,
+        let length = length.unwrap_or(u64::MAX);
+        let (layer_size, data) = match self.records.get(&keys::foreign_layer(&layer_id))? {
+            Some(foreign) => self.read_foreign(foreign.value, offset, length).await?,
+            None => self.read_stored(&layer_id, offset, length).await?,
         };
-        file.seek(SeekFrom::Start(offset)).await.or_internal(READING)?;
-        let chunks =
-            ReaderStream::with_capacity(file.take(length.unwrap_or(u64::MAX)), CHUNK_BYTES);
-        let chunks = chunks.map(|data| data.map(|data| LayerChunk { data }).or_internal(READING));
-        Ok(Response::new(chunks.boxed()))
+        let first = LayerChunk { layer_size, ..LayerChunk::default() };
+        let rest = data.map_ok(|data| LayerChunk { data, layer_size: 0 });
+        Ok(Response::new(stream::iter([Ok(first)]).chain(rest).boxed()))
     }
 
     async fn unreachable(&self, call: Request<LayerIds>) -> Result<Response<LayerIds>> {
         let ids = collector::unreachable(&self.records, call.into_inner().ids).await?;
         Ok(Response::new(LayerIds { ids }))
+    }
+}
+
+/// Each gives the layer's whole size, and the range.
+impl Layers {
+    async fn read_stored(
+        &self,
+        id: &str,
+        offset: u64,
+        length: u64,
+    ) -> Result<(u64, Replies<Bytes>)> {
+        let mut file = match File::open(self.directory.path(id).or_internal(READING)?).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                return Err(Reason::DataLost.error(format!("layer {id} is not in storage")));
+            }
+            opened => opened.or_internal(READING)?,
+        };
+        let size = file.metadata().await.or_internal(READING)?.len();
+        file.seek(SeekFrom::Start(offset)).await.or_internal(READING)?;
+        let chunks = ReaderStream::with_capacity(file.take(length), CHUNK_BYTES);
+        Ok((size, chunks.map(|data| data.or_internal(READING)).boxed()))
+    }
+
+    async fn read_foreign(
+        &self,
+        layer: ForeignLayerRecord,
+        offset: u64,
+        length: u64,
+    ) -> Result<(u64, Replies<Bytes>)> {
+        let ForeignLayerRecord { image, digest, size, .. } = layer;
+        let data = match length.min(size.saturating_sub(offset)) {
+            0 => stream::empty().boxed(),
+            length => {
+                self.registries.read(&image.unwrap_or_default(), &digest, offset, length).await?
+            }
+        };
+        Ok((size, data))
     }
 }

@@ -3,7 +3,7 @@
 use coppice_proto::{OrInternal, internal::Manifest};
 use tonic::Result;
 
-use super::Guest;
+use super::{Guest, Purpose};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Depth {
@@ -50,7 +50,7 @@ impl Guest {
             Depth::DiskOnly => None,
         };
         self.volume.sync().await?;
-        let sealed = self.volume.seal(memory).await?;
+        let sealed = self.volume.seal(memory, self.purpose == Purpose::Build).await?;
 
         let platform = Some(self.node.config.hypervisor.launcher.platform());
         let head = Manifest { resources: Some(self.resources), stacks: sealed.stacks, platform };

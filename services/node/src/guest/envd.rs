@@ -7,10 +7,13 @@ use coppice_net::Namespace;
 use coppice_proto::{
     Link, Reason,
     guest::ENVD_PORT,
-    internal::{FreezeRequest, GuestDefaults, HandshakeRequest, envd_client::EnvdClient},
+    internal::{
+        FreezeRequest, GuestDefaults, HandshakeRequest, UnpackRequest, envd_client::EnvdClient,
+    },
     time,
     v1::{ExecRequest, commands_client::CommandsClient},
 };
+use futures::{Stream, StreamExt, stream};
 use http::{Request, Uri, uri::Scheme};
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -112,6 +115,25 @@ impl Guest {
         match outcome.await {
             Err(error) if Reason::of(&error) == Some(Reason::GuestUnresponsive) => Err(error),
             _ => Ok(()),
+        }
+    }
+
+    /// Has a builder unpack a tar onto its disk.
+    pub async fn unpack(
+        &mut self,
+        tar: impl Stream<Item = Bytes> + Send + 'static,
+        oci_layer: bool,
+    ) -> Result<()> {
+        let mut envd = EnvdClient::new(self.link().await?);
+        // The first message carries the kind of tar, also of an empty one.
+        let parts = stream::iter([Bytes::new()])
+            .chain(tar)
+            .map(move |data| UnpackRequest { data, oci_layer });
+        let stopping = self.node.stopping.clone();
+        tokio::select! {
+            unpacked = envd.unpack(parts) => unpacked.map(drop).map_err(distrust),
+            _ = self.exited() => Err(unresponsive("the builder VM stopped")),
+            () = stopping.cancelled() => self.node.must_be_open(),
         }
     }
 

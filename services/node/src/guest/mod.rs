@@ -2,6 +2,7 @@
 
 mod capture;
 mod envd;
+mod startup;
 mod volume;
 
 use coppice_net::Policy;
@@ -24,6 +25,7 @@ use crate::{Node, slots::Slot};
 /// End one with `destroy`.
 pub struct Guest {
     node: Node,
+    purpose: Purpose,
     resources: Resources,
     slot: Slot,
     volume: Volume,
@@ -39,16 +41,25 @@ enum Purpose {
 impl Guest {
     /// Loads the manifest's memory, or boots its disk if it has none.
     pub async fn start(node: &Node, manifest: &Manifest) -> Result<Self> {
-        Self::start_for(Purpose::Run, node, manifest).await
+        Self::start_for(Purpose::Run, node, manifest, None).await
     }
 
-    /// Boots a builder on an empty filesystem.
-    pub async fn start_builder(node: &Node, resources: Resources) -> Result<Self> {
-        let blank = Manifest { resources: Some(resources), ..Manifest::default() };
-        Self::start_for(Purpose::Build, node, &blank).await
+    /// As `start`, with the network open from the guest's first instruction.
+    pub async fn start_online(node: &Node, manifest: &Manifest, policy: Policy) -> Result<Self> {
+        Self::start_for(Purpose::Run, node, manifest, Some(policy)).await
     }
 
-    async fn start_for(purpose: Purpose, node: &Node, manifest: &Manifest) -> Result<Self> {
+    /// Boots a builder on the manifest's disk, or on an empty filesystem if it has no layers.
+    pub async fn start_builder(node: &Node, manifest: &Manifest) -> Result<Self> {
+        Self::start_for(Purpose::Build, node, manifest, None).await
+    }
+
+    async fn start_for(
+        purpose: Purpose,
+        node: &Node,
+        manifest: &Manifest,
+        policy: Option<Policy>,
+    ) -> Result<Self> {
         let (launcher, resources) =
             (&node.config.hypervisor.launcher, manifest.resources.unwrap_or_default());
         let fits = launcher.check_size(resources.cpus, resources.memory_mib);
@@ -60,6 +71,9 @@ impl Guest {
         }
 
         let slot = node.take_slot().await?;
+        if let Some(policy) = policy {
+            slot.namespace.set_policy(policy);
+        }
         let volume = match Volume::attach(node, slot.uid, manifest).await {
             Ok(volume) => volume,
             Err(error) => {
@@ -67,21 +81,26 @@ impl Guest {
                 return Err(error);
             }
         };
-        let mut guest = Self { node: node.clone(), resources, slot, volume, connection: None };
-        let started = guest.power_on(purpose, manifest.has_memory()).await;
+        let mut guest =
+            Self { node: node.clone(), purpose, resources, slot, volume, connection: None };
+        let started = guest.power_on(manifest).await;
         guest.keep_if(started).await
     }
 
-    async fn power_on(&mut self, purpose: Purpose, has_memory: bool) -> Result<()> {
+    async fn power_on(&mut self, manifest: &Manifest) -> Result<()> {
         let Resources { cpus, memory_mib, .. } = self.resources;
         let machine = Machine { cpus, memory_mib, volume: self.volume.files.clone() };
-        if has_memory {
+        if manifest.has_memory() {
             return self.slot.vm.load(&machine).await.or_internal("restoring a VM");
         }
-        if purpose == Purpose::Build {
+        if manifest.layers().next().is_none() {
             self.volume.format(&self.node.config.files).await?;
         }
-        self.slot.vm.boot(&machine, purpose == Purpose::Build).await.or_internal("booting a VM")
+        self.slot
+            .vm
+            .boot(&machine, self.purpose == Purpose::Build)
+            .await
+            .or_internal("booting a VM")
     }
 
     /// Destroys the guest if a step of its preparation failed.

@@ -75,8 +75,13 @@ impl Volume {
         device.sync_all().await.or_internal("syncing a disk")
     }
 
-    pub async fn seal(&mut self, memory: Option<Capture>) -> Result<SealResponse> {
-        let mut request = SealRequest { volume_id: self.id.clone(), ..SealRequest::default() };
+    pub async fn seal(
+        &mut self,
+        memory: Option<Capture>,
+        keep_layers: bool,
+    ) -> Result<SealResponse> {
+        let mut request =
+            SealRequest { volume_id: self.id.clone(), keep_layers, ..SealRequest::default() };
         if let Some(Capture { memory_diffs, device_state }) = memory {
             request.memory_diffs =
                 memory_diffs.iter().map(|path| path.display().to_string()).collect();

@@ -121,6 +121,17 @@ impl Owner {
         }
     }
 
+    /// A request that failed because the VM ended under it should say so.
+    pub(super) async fn explain(&mut self, error: Status) -> Status {
+        let Some(running) = &mut self.running else { return error };
+        if !running.guest.has_exited() {
+            return error;
+        }
+        let cause = running.guest.exited().await;
+        self.catch_up().await;
+        refusals::sandbox_ended(&self.id, cause)
+    }
+
     async fn obey_unasked(&mut self, verb: Verb) -> bool {
         let Err(error) = self.obey(verb).await else { return true };
         tracing::error!(sandbox = %self.id, ?verb, "{}", error.message());

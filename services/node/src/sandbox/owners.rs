@@ -32,7 +32,16 @@ impl Node {
         let (reply, answer) = oneshot::channel();
         let job: Job = Box::new(move |owner| {
             Box::pin(async move {
-                let _ = reply.send(async { request(owner?).await }.await);
+                let _ = reply.send(
+                    async {
+                        let owner = owner?;
+                        match request(owner).await {
+                            Err(error) => Err(owner.explain(error).await),
+                            answer => answer,
+                        }
+                    }
+                    .await,
+                );
             })
         });
         let queued = self.enqueue(id, job);

@@ -62,13 +62,15 @@ impl Owner {
         let policy = guest::policy(sandbox.network.as_ref())?;
         let seat = self.node.admission.admit()?;
         let (mut guest, _turn) = match booted_copy.and_then(|id| self.node.take_warm_guest(id)) {
-            Some(guest) => (guest, None),
+            Some(guest) => {
+                guest.set_policy(policy);
+                (guest, None)
+            }
             None => {
                 let turn = self.node.pace.turn().await;
-                (Guest::start(&self.node, head).await?, Some(turn))
+                (Guest::start_online(&self.node, head, policy).await?, Some(turn))
             }
         };
-        guest.set_policy(policy);
         let identity = Identity {
             sandbox_id: sandbox.id,
             template: sandbox.template,

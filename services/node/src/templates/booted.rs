@@ -1,4 +1,5 @@
-//! A disk-only snapshot is booted once for each size, and captured. Sandboxes restore that copy.
+//! A snapshot with no memory of the size wanted is booted once for that size, and captured.
+//! Sandboxes restore that copy.
 
 use std::collections::HashMap;
 
@@ -30,7 +31,7 @@ impl Node {
         resources: Resources,
     ) -> Result<SnapshotRecord> {
         let id = self.copy_id(source.id(), resources);
-        let copy = match self.stored_copy(&id)? {
+        let copy = match self.usable_snapshot(&id)? {
             Some(copy) => copy,
             None => self.join_boot(id, source, resources)?.await?,
         };
@@ -47,10 +48,6 @@ impl Node {
             platform.encode_to_vec(),
         ];
         format!("{}{}", ids::SNAPSHOT_PREFIX, ids::from_bytes(&Sha256::digest(inputs.concat())))
-    }
-
-    fn stored_copy(&self, id: &str) -> Result<Option<SnapshotRecord>> {
-        Ok(self.records().get(&keys::snapshot(id))?.map(|it| it.value).filter(|it| !it.pending))
     }
 
     fn join_boot(
@@ -80,16 +77,30 @@ impl Node {
         resources: Resources,
     ) -> Result<SnapshotRecord> {
         // The last boot may have finished since the caller looked.
-        if let Some(copy) = self.stored_copy(id)? {
+        if let Some(copy) = self.usable_snapshot(id)? {
             return Ok(copy);
         }
         let _seat = self.admission.admit()?;
-        let disk =
-            Manifest { resources: Some(resources), ..source.manifest.clone().unwrap_or_default() };
-        let mut guest = Guest::start(self, &disk).await?;
+        let mut guest = self.boot(source.manifest.clone().unwrap_or_default(), resources).await?;
         let recorded = self.record_copy(&mut guest, id, source).await;
         guest.destroy().await;
         self.complete(recorded?).await
+    }
+
+    async fn boot(&self, manifest: Manifest, resources: Resources) -> Result<Guest> {
+        let resized = |disk| Manifest { resources: Some(resources), ..disk };
+        if !manifest.has_memory() {
+            return Guest::start(self, &resized(manifest)).await;
+        }
+        // The snapshot's unsynced writes are in its memory, so it has to run to give them up.
+        let mut original = Guest::start(self, &manifest).await?;
+        let booted = async {
+            let disk = original.stop_and_capture(Depth::DiskOnly).await?.manifest;
+            Guest::start(self, &resized(disk)).await
+        };
+        let booted = booted.await;
+        original.destroy().await;
+        booted
     }
 
     async fn record_copy(
@@ -99,6 +110,9 @@ impl Node {
         source: SnapshotRecord,
     ) -> Result<SnapshotRecord> {
         guest.warm_up(source.defaults.clone()).await?;
+        if let Some(startup) = &source.startup {
+            guest.start_up(startup).await?;
+        }
         let captured = guest.stop_and_capture(Depth::Everything).await?;
         let booted_from = source.id().to_owned();
         let node_local = source.snapshot.is_some_and(|it| it.node_local);

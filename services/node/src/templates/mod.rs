@@ -1,7 +1,6 @@
 //! Work that is done once for a template, so that no sandbox waits for it.
 
 mod booted;
-mod import;
 mod warm;
 
 #[derive(Default)]

@@ -1,0 +1,67 @@
+//! From a reference to its snapshot, which usually exists already.
+
+use coppice_oci::Source;
+use coppice_proto::{
+    OrInternal, Replies, ids,
+    internal::{NodePullRequest, SnapshotRecord},
+    v1::{Image, PullEvent, PullProgress, PullRequest, Resources, Snapshot, pull_event::Event},
+};
+use futures::{FutureExt, StreamExt};
+use prost::Message;
+use sha2::{Digest, Sha256};
+use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
+use tonic::Result;
+
+use super::Order;
+use crate::Node;
+
+impl Node {
+    /// The pull goes on if the stream is dropped, since its caller is likely to try again.
+    pub(crate) fn pull_image(&self, request: NodePullRequest) -> Result<Replies<PullEvent>> {
+        self.must_be_open()?;
+        let PullRequest { image, resources, boot } = request.pull.unwrap_or_default();
+        let (progress, reports) = watch::channel(PullProgress::default());
+        let node = self.clone();
+        let pull = self.tasks.spawn(async move {
+            let (image, resources) = (image.unwrap_or_default(), resources.unwrap_or_default());
+            let record = node.snapshot_of(request.tenant, &image, resources, progress).await?;
+            let snapshot = record.snapshot.clone().unwrap_or_default();
+            if boot {
+                node.booted_copy(record, snapshot.resources.unwrap_or_default()).await?;
+            }
+            Ok(Event::Snapshot(snapshot))
+        });
+        let last = pull.map(|ended| ended.or_internal("pulling an image")?).into_stream();
+        let events =
+            WatchStream::from_changes(reports).map(|it| Ok(Event::Progress(it))).chain(last);
+        Ok(events.map(|event| event.map(|it| PullEvent { event: Some(it) })).boxed())
+    }
+
+    async fn snapshot_of(
+        &self,
+        tenant: String,
+        image: &Image,
+        resources: Resources,
+        progress: watch::Sender<PullProgress>,
+    ) -> Result<SnapshotRecord> {
+        let repository = self.images.registries.open(image).await?;
+        let identity = format!("{tenant}/{}/{}/", image.reference, repository.digest());
+        let digest =
+            Sha256::new().chain_update(identity).chain_update(resources.encode_to_vec()).finalize();
+        let id = format!("{}{}", ids::SNAPSHOT_PREFIX, ids::from_bytes(&digest));
+
+        let _turn = self.images.turns.take(id.clone()).await;
+        if let Some(record) = self.usable_snapshot(&id)? {
+            self.renew_credentials(&record, image).await?;
+            return Ok(record);
+        }
+        let snapshot = Snapshot { id, image: image.reference.clone(), ..Snapshot::default() };
+        let order = Order { tenant, snapshot, resources, progress };
+        let source = Source::Registry(repository);
+        match source.describe().await? {
+            description if description.overlaybd => self.adopt(&order, image, description).await,
+            description => self.convert(&order, &source, description).await,
+        }
+    }
+}
