@@ -148,7 +148,8 @@ proptest! {
     ) {
         let policy = policy(&allow, &deny);
         let genuine = matches!(&claim, Claim::Name(name) if names.contains(name));
-        let gained = policy.permits(address, &names, &claim) > policy.permits(address, &names, &Claim::None);
+        let gained = policy.permits(address, &names, &claim)
+            && !policy.permits(address, &names, &Claim::None);
         prop_assert!(genuine || !gained);
     }
 
