@@ -7,7 +7,7 @@ use coppice_proto::{
     OrInternal, Reason, ids,
     internal::{
         self, AttachVolumeRequest, DetachRequest, DetachResponse, EvictResponse, LayerIds,
-        ListIdleRequest, SealRequest, SealResponse, Stacks, UploadResponse,
+        ListIdleRequest, Measurement, SealRequest, SealResponse, Stacks, UploadResponse,
         disk_server_server::DiskServer,
     },
 };
@@ -91,6 +91,15 @@ impl DiskServer for Service {
         check_ids(&ids)?;
         self.storage.cache.upload(&ids).await?;
         Ok(Response::new(UploadResponse {}))
+    }
+
+    async fn measure(&self, request: Request<LayerIds>) -> Result<Response<Measurement>> {
+        let (ids, mut bytes) = (request.into_inner().ids, 0);
+        check_ids(&ids)?;
+        for id in &ids {
+            bytes = bytes.max(self.storage.cache.layer(id).await?.size());
+        }
+        Ok(Response::new(Measurement { bytes }))
     }
 
     async fn list_idle(&self, _: Request<ListIdleRequest>) -> Result<Response<LayerIds>> {

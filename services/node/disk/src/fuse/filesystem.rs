@@ -20,8 +20,9 @@ use super::files::{Content, Files, inode_of, name_of};
 
 /// Attributes never change, and the kernel is told when a name goes.
 const FOREVER: Duration = Duration::from_secs(365 * 24 * 60 * 60);
-/// A restored guest touches scattered pages. This is what the kernel maps around one fault.
-const READ_AHEAD_BYTES: u32 = 64 << 10;
+/// A restored guest touches scattered pages. Less costs round trips, and more costs page cache for
+/// little gain: `docs/storage.md` has the counts.
+const READ_AHEAD_BYTES: u32 = 128 << 10;
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// Read-ahead counts against this limit, which all VMs share.
 const MAX_BACKGROUND_REQUESTS: u16 = 1024;

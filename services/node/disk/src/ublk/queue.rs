@@ -59,6 +59,8 @@ fn handle(request: &sys::ublksrv_io_desc, buffer: &mut [u8], backing: &Backing) 
         (sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES, Backing::Disk(disk)) => {
             return disk.zero(offset, length).map(|()| 0);
         }
+        // What a killed VM left dirty. Failing it would only fill the kernel's log.
+        (sys::UBLK_IO_OP_WRITE, Backing::Gone) => {}
         (_, Backing::Disk(_)) => return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP)),
         _ => return Err(io::Error::other("the device has no volume")),
     }

@@ -139,6 +139,7 @@ impl Node {
             volume_id: volume.id.clone(),
             memory_diffs: diffs.iter().map(|path| path.display().to_string()).collect(),
             device_state: state.to_vec().into(),
+            keep_layers: false,
         };
         Ok(self.runtime.block_on(self.client().seal(request))?.into_inner())
     }

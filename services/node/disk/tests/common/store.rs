@@ -65,7 +65,8 @@ impl LayerStore for Store {
         let layers = self.layers.lock();
         let layer = layers.get(&request.get_ref().layer_id);
         let chunks = layer.ok_or(Reason::DataLost.error("not stored"))?.chunks(CHUNK_BYTES);
-        let chunks = chunks.map(|chunk| Ok(LayerChunk { data: Bytes::copy_from_slice(chunk) }));
+        let chunks = chunks
+            .map(|chunk| Ok(LayerChunk { data: Bytes::copy_from_slice(chunk), layer_size: 0 }));
         Ok(Response::new(futures::stream::iter(Vec::from_iter(chunks)).boxed()))
     }
 
