@@ -1,0 +1,49 @@
+//! Drives `e2b_rows.py`, which does its own timing.
+
+use std::{path::Path, process::Stdio, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    process::{Child, ChildStdin, ChildStdout, Command},
+};
+
+use crate::data_path::Operation;
+
+pub struct Sdk {
+    requests: ChildStdin,
+    times: Lines<BufReader<ChildStdout>>,
+    _python: Child,
+}
+
+impl Sdk {
+    pub fn start(python: &Path, sandbox_id: &str) -> Result<Self> {
+        let mut python = Command::new(python)
+            .args(["-c", include_str!("../e2b_rows.py"), sandbox_id])
+            // The native client goes direct, so the SDK must too.
+            .env("no_proxy", "*")
+            .env("NO_PROXY", "*")
+            .env_remove("E2B_DEBUG")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .with_context(|| format!("cannot run {}", python.display()))?;
+        let (requests, times) =
+            python.stdin.take().zip(python.stdout.take()).context("no pipes")?;
+        Ok(Self { requests, times: BufReader::new(times).lines(), _python: python })
+    }
+
+    pub async fn time(&mut self, operation: Operation, bytes: usize) -> Result<Duration> {
+        const FAILED: &str = "the E2B SDK failed; its message is above";
+        let name = match operation {
+            Operation::Exec => "exec",
+            Operation::Write => "write",
+            Operation::Read => "read",
+            Operation::Fetch => "fetch",
+        };
+        self.requests.write_all(format!("{name} {bytes}\n").as_bytes()).await.context(FAILED)?;
+        let seconds = self.times.next_line().await?.context(FAILED)?;
+        Ok(Duration::try_from_secs_f64(seconds.parse()?)?)
+    }
+}
