@@ -27,9 +27,10 @@ use qmp::Qmp;
 const USABLE_TIMER_MHZ: RangeInclusive<u32> = 600..=1050;
 const BOOT_TRIES: u32 = 8;
 
-/// An emulated processor is the same on every host.
+/// Emulated hardware is the same on every host.
 pub fn cpu_digest() -> String {
-    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(program::CPU.as_bytes()))
+    let hardware = program::HARDWARE.map(|(_, value)| value).join(" ");
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(hardware.as_bytes()))
 }
 
 pub struct Qemu {

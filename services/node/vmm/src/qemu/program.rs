@@ -24,8 +24,17 @@ const NAME: &str = "qemu-system-x86_64";
 const DIRECTORIES: [&str; 2] = ["/usr/local/bin", "/usr/bin"];
 /// The first to map a read-only file as writable memory.
 const OLDEST: Version = [8, 2, 0];
-/// Five-level paging and "fast" string instructions are slow when emulated.
-pub const CPU: &str = "max,la57=off,svm=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off";
+/// What a guest sees, and so what its snapshots depend on.
+pub const HARDWARE: [(&str, &str); 5] = [
+    // Without a real-time clock, the kernel waits a second for one.
+    ("-machine", "microvm,pic=off,pit=off,rtc=on,mem-merge=off,suppress-vmdesc=on"),
+    // Five-level paging and "fast" string instructions are slow when emulated.
+    ("-cpu", "max,la57=off,svm=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off"),
+    ("-global", "virtio-mmio.force-legacy=off"),
+    ("-device", "virtio-blk-device,drive=disk,num-queues=1,werror=report"),
+    // With this on and no rounds of announcements, QEMU crashes when a restored guest shuts down.
+    ("-global", "virtio-net-device.guest_announce=off"),
+];
 
 #[derive(Clone)]
 pub struct Program {
@@ -80,12 +89,9 @@ impl Program {
     fn command(&self) -> Command {
         let mut command = Command::new(&self.path);
         command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-preconfig"]);
-        for (option, value) in [
+        for (option, value) in HARDWARE.into_iter().chain([
             ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
-            // Without a real-time clock, the kernel waits a second for one.
-            ("-machine", "microvm,pic=off,pit=off,rtc=on,mem-merge=off,suppress-vmdesc=on"),
             ("-accel", "tcg,thread=multi,tb-size=32"),
-            ("-cpu", CPU),
             // The emulator sizes its tables now, before the real number is known.
             ("-smp", &format!("1,maxcpus={MAX_CPUS}")),
             ("-display", "none"),
@@ -94,12 +100,11 @@ impl Program {
             ("-mon", "qmp,mode=control"),
             // Saved device state lacks the section that a migration starts with.
             ("-global", "migration.send-configuration=off"),
+            // A restored guest has not moved, so it has nothing to tell its network.
             ("-global", "migration.announce-rounds=0"),
-            ("-global", "virtio-mmio.force-legacy=off"),
-            ("-device", "virtio-blk-device,drive=disk,num-queues=1,werror=report"),
             ("-netdev", &format!("tap,id=net,ifname={TAP_NAME},script=no,downscript=no")),
             ("-device", &format!("virtio-net-device,netdev=net,mac={}", guest_mac())),
-        ] {
+        ]) {
             command.args([option, value]);
         }
         command
