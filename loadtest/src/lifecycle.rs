@@ -17,10 +17,8 @@ const REST: Duration = Duration::from_millis(500);
 
 pub async fn measure(bench: &Bench, report: &mut Report) -> Result<()> {
     let sampler = &bench.sampler;
-    let [one] = sampler.take(async || create(bench, 1).await).await?;
-    report.add("create", &one);
-    let [group] = sampler.take(async || create(bench, GROUP).await).await?;
-    report.add(&format!("create {GROUP} at once, last"), &group);
+    let [created] = sampler.take(async || create(bench).await).await?;
+    report.add("create", &created);
 
     let sandbox = &bench.create().await?;
     for (name, node_local) in [("snapshot, durable", false), ("snapshot, node-local", true)] {
@@ -52,11 +50,13 @@ async fn step(sandbox: &Sandbox) -> Result<()> {
     run(sandbox, STEP).await
 }
 
-async fn create(bench: &Bench, count: usize) -> Result<[Duration; 1]> {
+async fn create(bench: &Bench) -> Result<[Duration; 1]> {
     tokio::time::sleep(REST).await;
-    let one = async || first_command(&bench.create().await?).await;
-    let took = timed(async { try_join_all((0..count).map(|_| one())).await.map(drop) }).await?;
-    bench.client.delete_labelled(bench.labels.clone()).await?;
+    let began = Instant::now();
+    let sandbox = bench.create().await?;
+    first_command(&sandbox).await?;
+    let took = began.elapsed();
+    sandbox.delete().await?;
     Ok([took])
 }
 

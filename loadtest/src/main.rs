@@ -10,7 +10,7 @@ mod samples;
 use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use coppice_client::{Client, Sandbox, time, v1};
 
 use crate::{report::Report, samples::Sampler};
@@ -22,6 +22,9 @@ struct Options {
     /// How long to sample each row. Every row gets at least five samples
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(..=120))]
     seconds: u64,
+    /// Measure one half of the rows
+    #[arg(long)]
+    only: Option<Half>,
     /// The size of the large transfers
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=1024))]
     large_mib: u16,
@@ -31,6 +34,14 @@ struct Options {
     /// Where the results go, with every sample
     #[arg(long, default_value = "target/bench.json")]
     output: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Half {
+    /// Create, snapshot, pause, resume and fork
+    Lifecycle,
+    /// Exec, files and ports
+    Data,
 }
 
 /// What every measurement needs.
@@ -62,7 +73,12 @@ async fn main() -> Result<()> {
 
     let mut report = Report::begin(bench.client.describe().await?);
     let measure = async {
-        lifecycle::measure(&bench, &mut report).await?;
+        if options.only != Some(Half::Data) {
+            lifecycle::measure(&bench, &mut report).await?;
+        }
+        if options.only == Some(Half::Lifecycle) {
+            return Ok(());
+        }
         builds::measure(&bench, &mut report).await?;
         let large = usize::from(options.large_mib) << 20;
         data_path::measure(&bench, large, options.e2b_python.as_deref(), &mut report).await
@@ -76,7 +92,7 @@ async fn main() -> Result<()> {
     cleaned?;
 
     fs::write(&options.output, format!("{:#}\n", report.json())).with_context(unwritable)?;
-    if options.e2b_python.is_none() {
+    if options.e2b_python.is_none() && options.only != Some(Half::Lifecycle) {
         println!("\nGive --e2b-python to time the E2B SDK too.");
     }
     println!("\nEvery sample is in {}.", options.output.display());

@@ -21,7 +21,6 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
         ({"network": {"httpsPorts": [443]}}, "network.httpsPorts"),
         ({"network": {"exposeLocalhostPorts": False}}, "network.exposeLocalhostPorts"),
         ({"network": {"denyOut": ["not a rule"]}}, "not a rule"),
-        ({"templateID": "base:v2"}, "v2"),
         ({"timeout": -1}, "timeout"),
         ({"autoPause": True, "autoPauseMemory": False, "autoResume": {"enabled": True}}, "auto"),
     ],
@@ -39,6 +38,12 @@ def test_an_unsupported_route_an_unknown_template_and_a_huge_body_say_so():
     unknown = api("POST", "/v2/sandboxes", json={"templateID": "no-such"})
     assert (unknown.status_code, "no-such" in unknown.json()["message"]) == (404, True)
     assert api("POST", "/v2/sandboxes", content=b" " * (2**20 + 1)).status_code == 413
+
+
+def test_a_sandbox_gets_the_size_it_asks_for():
+    made = api("POST", "/v2/sandboxes", json={"templateID": "base", "memoryMB": 384}).json()
+    assert Sandbox.get_info(made["sandboxID"]).memory_mb == 384
+    assert Sandbox.kill(made["sandboxID"])
 
 
 def test_an_idempotency_key_makes_one_sandbox(create):

@@ -1,13 +1,16 @@
 //! `coppice`, the command-line client.
 
 mod arguments;
+mod build;
 mod doctor;
 mod env;
 mod exec;
 mod keys;
 mod network;
+mod pull;
 mod sandboxes;
 mod snapshots;
+mod templates;
 mod text;
 
 use std::{io, process};
@@ -28,6 +31,8 @@ const BROKEN_PIPE: i32 = 128 + 13;
 enum Cli {
     #[command(flatten)]
     Call(Call),
+    /// Make a template from a Dockerfile, and print NAME:BUILD
+    Build(build::Build),
     /// Check that the server answers and can run a command
     Doctor,
     /// Print `export` lines that point clients at the local server, E2B's included
@@ -55,7 +60,12 @@ enum Call {
     /// Create, list and delete snapshots and templates
     #[command(subcommand)]
     Snapshot(snapshots::Snapshot),
-    /// Turn a root filesystem tar into a template
+    /// Convert and boot an OCI image ahead of its first use, and print its snapshot's id
+    Pull(pull::Pull),
+    /// List, tag and delete templates
+    #[command(subcommand)]
+    Template(templates::Template),
+    /// Turn a root filesystem tar, an image archive or an OCI layout into a template
     Import(snapshots::Import),
     /// Create, list and revoke API keys
     #[command(subcommand)]
@@ -80,6 +90,7 @@ async fn main() {
 async fn run(cli: Cli) -> Result<i32> {
     let call = match cli {
         Cli::Call(call) => call,
+        Cli::Build(build) => return build.run().await.map(|()| 0),
         Cli::Doctor => return doctor::run().await,
         Cli::Env => return env::run().map(|()| 0),
     };
@@ -94,6 +105,8 @@ async fn run(cli: Cli) -> Result<i32> {
         Call::Rm(remove) => remove.run(client).await,
         Call::Network(network) => network.run(client).await,
         Call::Snapshot(snapshot) => snapshot.run(client).await,
+        Call::Pull(pull) => pull.run(client).await,
+        Call::Template(template) => template.run(client).await,
         Call::Import(import) => import.run(client).await,
         Call::Key(key) => key.run(client).await,
     }?;

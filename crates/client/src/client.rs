@@ -6,6 +6,7 @@ use coppice_proto::{
         admin_client::AdminClient, commands_client::CommandsClient, files_client::FilesClient,
         monitor_client::MonitorClient, ports_client::PortsClient,
         sandboxes_client::SandboxesClient, snapshots_client::SnapshotsClient,
+        templates_client::TemplatesClient,
     },
 };
 use http::{HeaderValue, Request, header::AUTHORIZATION};
@@ -108,6 +109,10 @@ impl Raw {
 
     pub fn snapshots(self) -> SnapshotsClient<Link> {
         SnapshotsClient::new(self.0)
+    }
+
+    pub fn templates(self) -> TemplatesClient<Link> {
+        TemplatesClient::new(self.0).max_decoding_message_size(LARGEST_LISTING)
     }
 }
 

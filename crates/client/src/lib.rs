@@ -22,11 +22,13 @@
 //! [`Client::raw`] reaches every call and field that has no method here.
 
 mod admin;
+mod builds;
 mod client;
 mod command;
 mod error;
 mod execution;
 mod files;
+mod images;
 mod retry;
 mod sandbox;
 mod settings;
@@ -35,11 +37,13 @@ mod stdin;
 mod tunnel;
 mod upload;
 
+pub use builds::Build;
 pub use client::{Client, Raw};
 pub use command::{Command, Output};
-pub use coppice_proto::{Reason, time, v1};
+pub use coppice_proto::{Reason, templates, time, v1, variables};
 pub use error::{Error, Result};
 pub use execution::{Event, Execution};
+pub use images::image;
 pub use sandbox::{Children, Sandbox};
 pub use settings::{ClientEnv, Settings};
 pub use stdin::Stdin;

@@ -94,7 +94,8 @@ mod tests {
 
     #[test]
     fn other_forms_and_endless_ones_are_refused() {
-        for text in ["${A#x}", "${A", "${A:-x", "${}", &"${A:-".repeat(9999), &"$A".repeat(99_999)] {
+        for text in ["${A#x}", "${A", "${A:-x", "${}", &"${A:-".repeat(9999), &"$A".repeat(99_999)]
+        {
             assert!(expanded(text).is_err(), "{text:.20}");
         }
     }

@@ -2,7 +2,10 @@
 
 use std::marker::PhantomData;
 
-use coppice_proto::internal::{KeyRecord, NameRecord, SandboxRecord, SnapshotRecord};
+use coppice_proto::internal::{
+    BuildLogRecord, CacheRecord, ForeignLayerRecord, KeyRecord, NameRecord, SandboxRecord,
+    SnapshotRecord, TemplateRecord,
+};
 
 /// The key of a `T`, or a prefix of such keys.
 pub struct Key<T>(String, PhantomData<fn() -> T>);
@@ -36,6 +39,34 @@ pub fn snapshots() -> Key<SnapshotRecord> {
 /// A name without a tenant is shared by all of them.
 pub fn name(tenant: Option<&str>, name: &str) -> Key<NameRecord> {
     Key::new(format!("names/{}/{name}", tenant.unwrap_or_default()))
+}
+
+pub fn foreign_layer(id: &str) -> Key<ForeignLayerRecord> {
+    Key::new(format!("foreign-layers/{id}"))
+}
+
+pub fn template(tenant: &str, name: &str) -> Key<TemplateRecord> {
+    Key::new(format!("templates/{tenant}/{name}"))
+}
+
+pub fn templates_of(tenant: &str) -> Key<TemplateRecord> {
+    template(tenant, "")
+}
+
+pub fn templates() -> Key<TemplateRecord> {
+    Key::new("templates/".into())
+}
+
+pub fn build_log(build_id: &str) -> Key<BuildLogRecord> {
+    Key::new(format!("build-logs/{build_id}"))
+}
+
+pub fn build_cache(tenant: &str, key: &str) -> Key<CacheRecord> {
+    Key::new(format!("build-cache/{tenant}/{key}"))
+}
+
+pub fn build_caches() -> Key<CacheRecord> {
+    Key::new("build-cache/".into())
 }
 
 pub fn api_key(id: &str) -> Key<KeyRecord> {

@@ -105,6 +105,10 @@ impl<R: Router> Files for Relay<R> {
         unary(pass!(self, FilesClient::write(stream call)))
     }
 
+    async fn copy(&self, call: Request<Streaming<CopyRequest>>) -> Result<Response<CopyResponse>> {
+        unary(pass!(self, FilesClient::copy(stream call)))
+    }
+
     async fn stat(&self, call: Request<PathRequest>) -> Result<Response<FileInfo>> {
         unary(pass!(self, FilesClient::stat(call)))
     }

@@ -3,12 +3,14 @@
 
 mod admin;
 mod auth;
+mod builds;
 mod launch;
 pub mod limits;
 mod routing;
 mod sandboxes;
 mod server;
 mod snapshots;
+mod templates;
 
 use std::{
     collections::BTreeMap,
@@ -30,6 +32,7 @@ pub const DEFAULT_TEMPLATE: &str = "base";
 #[derive(Clone)]
 pub struct Gateway {
     config: Arc<Config>,
+    builds: Arc<builds::Builds>,
     /// Built on first use. Its handlers hold a gateway whose own cell stays empty.
     routes: Arc<OnceLock<Routes>>,
 }
@@ -44,7 +47,7 @@ pub struct Config {
 
 impl Gateway {
     pub fn new(config: Config) -> Self {
-        Self { config: Arc::new(config), routes: Arc::default() }
+        Self { config: Arc::new(config), builds: Arc::default(), routes: Arc::default() }
     }
 
     fn records(&self) -> &Records {

@@ -12,6 +12,8 @@ use tonic::Result;
 
 pub const MAX_FORK: u32 = 100;
 pub const MAX_NAME_BYTES: usize = 128;
+/// Of one template.
+pub const MAX_TAGS: usize = 100;
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 pub const MAX_PROXY_HOST_BYTES: usize = 255;
 /// Of a timeout or a retention.
@@ -49,6 +51,22 @@ pub(crate) fn template_name(text: &str) -> Result<()> {
     name("template name", text)?;
     let id = text.strip_prefix(ids::SNAPSHOT_PREFIX).is_some_and(ids::is_random);
     require(!id, || format!("the template name {text} looks like a snapshot's id"))
+}
+
+pub(crate) fn tags(tags: &[String]) -> Result<()> {
+    require((1..=MAX_TAGS).contains(&tags.len()), || format!("give 1 to {MAX_TAGS} tags"))?;
+    tags.iter().try_for_each(|tag| {
+        name("tag", tag)?;
+        let is_id = tag.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+        require(!is_id, || format!("the tag {tag} looks like a build's id"))
+    })
+}
+
+pub(crate) fn upload_key(key: &str) -> Result<()> {
+    let plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    require(plain && (1..=MAX_NAME_BYTES).contains(&key.len()), || {
+        format!("an upload's key has 1 to {MAX_NAME_BYTES} letters and digits")
+    })
 }
 
 pub(crate) fn fork_count(count: u32) -> Result<()> {

@@ -3,6 +3,7 @@
 use coppice_proto::{
     Reason, Replies,
     paging::Page,
+    templates::name_and_tag,
     time,
     v1::{sandboxes_server::Sandboxes, *},
 };
@@ -96,7 +97,8 @@ fn passes(filter: &ListSandboxesRequest, sandbox: &Sandbox) -> bool {
         state => sandbox.state() == state && sandbox.end_cause() != EndCause::Deleted,
     };
     state
-        && (filter.template.is_empty() || filter.template == sandbox.template)
+        && ["", &sandbox.template, name_and_tag(&sandbox.template).0]
+            .contains(&filter.template.as_str())
         && filter.labels.iter().all(|(key, value)| sandbox.labels.get(key) == Some(value))
         && time::system(sandbox.started_at) >= time::system(filter.started_after)
 }

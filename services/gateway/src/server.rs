@@ -6,7 +6,7 @@ use coppice_proto::{
     Link, PUBLIC_DESCRIPTORS,
     v1::{
         admin_server::AdminServer, sandboxes_server::SandboxesServer,
-        snapshots_server::SnapshotsServer,
+        snapshots_server::SnapshotsServer, templates_server::TemplatesServer,
     },
 };
 use http::Request;
@@ -78,9 +78,10 @@ impl Gateway {
     }
 
     fn routes(&self) -> Routes {
-        let handlers = Self { config: self.config.clone(), routes: Arc::default() };
+        let handlers = Self { routes: Arc::default(), ..self.clone() };
         let routes = Routes::new(SandboxesServer::new(handlers.clone()))
             .add_service(SnapshotsServer::new(handlers.clone()))
+            .add_service(TemplatesServer::new(handlers.clone()))
             .add_service(AdminServer::new(handlers.clone()));
         coppice_relay::add_to(routes, handlers)
     }

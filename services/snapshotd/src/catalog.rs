@@ -7,8 +7,9 @@ use coppice_proto::{
         catalog_server::Catalog,
     },
     paging::Page,
-    refusals::snapshot_not_found,
-    v1::{DeleteResponse, ListSnapshotsResponse, Snapshot},
+    refusals::{snapshot_not_found, tag_not_found},
+    templates::{DEFAULT_TAG, build_id_of, name_and_tag},
+    v1::{DeleteResponse, ListSnapshotsResponse, Snapshot, Template},
 };
 use coppice_records::{Guard, Key, Records, Stored, Transaction, View, keys};
 use tonic::{Request, Response, Result};
@@ -79,9 +80,11 @@ fn publication(view: &View, record: &SnapshotRecord) -> Result<Transaction> {
     };
     let key = keys::snapshot(&holder.value.snapshot_id);
     let Some(Stored { value: mut earlier, .. }) = view.get(&key)? else { return Ok(transaction) };
+    let builds = template(view, &earlier.tenant, &snapshot.name)?.builds;
+    let is_a_build = builds.iter().any(|build| build.snapshot_id == earlier.id());
     let unnamed = earlier.snapshot.get_or_insert_default();
     unnamed.name.clear();
-    if is_import(unnamed) && is_import(&snapshot) {
+    if is_import(unnamed) && is_import(&snapshot) && !is_a_build {
         Ok(transaction.remove(&key))
     } else {
         Ok(transaction.put(&key, &earlier))
@@ -102,14 +105,32 @@ fn deletion(view: &View, query: &SnapshotQuery) -> Result<Transaction> {
 }
 
 fn resolve(view: &View, query: &SnapshotQuery) -> Result<Stored<SnapshotRecord>> {
-    let SnapshotQuery { tenant, snapshot: wanted, .. } = query;
-    let named = match view.get(&keys::name(Some(tenant), wanted))? {
-        None => view.get(&keys::name(None, wanted))?,
+    let (tenant, (name, tag)) = (&query.tenant, name_and_tag(&query.snapshot));
+    let visible = |id: &str| {
+        Result::<_>::Ok(view.get(&keys::snapshot(id))?.filter(|it| is_visible(&it.value, tenant)))
+    };
+    let named = match view.get(&keys::name(Some(tenant), name))? {
+        None => view.get(&keys::name(None, name))?,
         own => own,
     };
-    let id = named.as_ref().map_or(wanted, |name| &name.value.snapshot_id);
-    let found = view.get(&keys::snapshot(id))?.filter(|stored| is_visible(&stored.value, tenant));
-    found.ok_or_else(|| snapshot_not_found(wanted))
+    let default = visible(named.as_ref().map_or(name, |it| &it.value.snapshot_id))?;
+    if tag == DEFAULT_TAG || default.as_ref().is_some_and(|it| tag == build_id_of(it.value.id())) {
+        return default.ok_or_else(|| snapshot_not_found(name));
+    }
+    // The tenant's own template comes before a shared one of the same name.
+    for owner in [tenant].into_iter().chain(default.as_ref().map(|it| &it.value.tenant)) {
+        if let Some(build) = template(view, owner, name)?.build(tag) {
+            return visible(&build.snapshot_id)?.ok_or_else(|| tag_not_found(name, tag));
+        }
+    }
+    Err(tag_not_found(name, tag))
+}
+
+fn template(view: &View, tenant: &str, name: &str) -> Result<Template> {
+    Ok(view
+        .get(&keys::template(tenant, name))?
+        .and_then(|it| it.value.template)
+        .unwrap_or_default())
 }
 
 fn name_key(record: &SnapshotRecord) -> Option<Key<NameRecord>> {

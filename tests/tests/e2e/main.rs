@@ -1,10 +1,13 @@
 //! What a user of `coppiced` can rely on, checked on real VMs of either hypervisor.
+mod builds;
 mod catalogue;
+mod cli;
 mod commands;
 mod discovery;
 mod errors;
 mod files;
 mod fork;
+mod images;
 mod import;
 mod lifetime;
 mod pause;

@@ -29,7 +29,9 @@ pub fn copy(mut caller: Caller, request: &CopyRequest, tar: impl Read) -> Result
     let found = found.collect::<Result<Vec<_>>>()?.concat();
     if found.is_empty() {
         let sources = request.sources.join(" ");
-        return Err(Reason::FileNotFound.error(format!("nothing in the tar matches {sources:.200}")));
+        return Err(
+            Reason::FileNotFound.error(format!("nothing in the tar matches {sources:.200}"))
+        );
     }
     adopt(&aside.0, &caller, request.mode)?;
 
@@ -57,7 +59,8 @@ struct Aside(PathBuf);
 impl Aside {
     fn new() -> Result<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        let path = PathBuf::from(format!("/.coppice-copy-{}", COUNT.fetch_add(1, Ordering::Relaxed)));
+        let path =
+            PathBuf::from(format!("/.coppice-copy-{}", COUNT.fetch_add(1, Ordering::Relaxed)));
         // A snapshot of the disk alone may have caught an earlier one.
         let _ = fs::remove_dir_all(&path);
         fs::create_dir(&path).at(&path)?;

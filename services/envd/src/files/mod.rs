@@ -9,14 +9,20 @@ mod read;
 mod watch;
 mod write;
 
-use std::{fs, io::{self, Read}, mem, sync::Arc};
+use std::{
+    fs,
+    io::{self, Read},
+    mem,
+    sync::Arc,
+};
 
 use coppice_proto::{
     Reason, Replies,
     v1::{
-        self, CopyRequest, CopyResponse, CreateWatchRequest, FileChunk, FileInfo, ListFilesRequest, ListFilesResponse,
-        MoveRequest, PathRequest, ReadFileRequest, ReadWatchRequest, ReadWatchResponse,
-        RemoveResponse, RemoveWatchRequest, WriteFileRequest, files_server::Files,
+        self, CopyRequest, CopyResponse, CreateWatchRequest, FileChunk, FileInfo, ListFilesRequest,
+        ListFilesResponse, MoveRequest, PathRequest, ReadFileRequest, ReadWatchRequest,
+        ReadWatchResponse, RemoveResponse, RemoveWatchRequest, WriteFileRequest,
+        files_server::Files,
     },
 };
 use futures::TryStreamExt;
@@ -123,13 +129,17 @@ impl Files for FileService {
         blocking(move || upload.finish(&chunks)).await.map(Response::new)
     }
 
-    async fn copy(&self, request: Request<Streaming<CopyRequest>>) -> Result<Response<CopyResponse>> {
+    async fn copy(
+        &self,
+        request: Request<Streaming<CopyRequest>>,
+    ) -> Result<Response<CopyResponse>> {
         let mut messages = request.into_inner();
         let first = messages.message().await?.ok_or_else(|| invalid("the stream is empty"))?;
         let rest = messages.map_ok(|message| message.data).map_err(io::Error::other);
         let rest = SyncIoBridge::new(StreamReader::new(rest));
         let user = first.user.clone();
-        self.as_user(user, move |caller| copy::copy(caller, &first, first.data.chain(rest))).await?;
+        self.as_user(user, move |caller| copy::copy(caller, &first, first.data.chain(rest)))
+            .await?;
         Ok(Response::new(CopyResponse {}))
     }
 

@@ -80,15 +80,18 @@ impl From<Status> for HttpError {
         use Reason::*;
         let reason = Reason::of(&error).unwrap_or(Internal);
         let status = match reason {
-            InvalidArgument | ImpossibleSize | UserNotFound | GuestRefused => {
-                StatusCode::BAD_REQUEST
-            }
+            InvalidArgument | ImpossibleSize | UserNotFound | GuestRefused | ImageNotFound
+            | RegistryDenied | RegistryUnavailable | ImageInvalid | TemplateNotReady
+            | BuildFailed => StatusCode::BAD_REQUEST,
             Unauthenticated => StatusCode::UNAUTHORIZED,
             Forbidden => StatusCode::FORBIDDEN,
             SandboxNotFound | SandboxPaused | SandboxEnded | SnapshotNotFound | KeyNotFound
             | CommandNotFound | FileNotFound => StatusCode::NOT_FOUND,
-            FileExists | IdempotencyConflict | GuestUnresponsive => StatusCode::CONFLICT,
-            NoCapacity | NoCompatibleNode | Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            FileExists | IdempotencyConflict | GuestUnresponsive | BuildInProgress => {
+                StatusCode::CONFLICT
+            }
+            NoCapacity => StatusCode::TOO_MANY_REQUESTS,
+            NoCompatibleNode | Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             GuestFull | PortClosed | DataLost | Internal | Unspecified => {
                 StatusCode::INTERNAL_SERVER_ERROR
             }
@@ -100,9 +103,11 @@ impl From<Status> for HttpError {
             NoCompatibleNode => Some("sandbox_no_compatible_node"),
             _ => None,
         };
+        // Harbor waits for room when it reads these words, and otherwise gives up.
+        let full = "the maximum number of concurrent sandboxes or builds is reached: ";
         Self {
             status,
-            message: error.message().into(),
+            message: [if reason == NoCapacity { full } else { "" }, error.message()].concat(),
             detail: code.map(|code| ("error_code", code.into())),
             retryable: reason.is_retryable(),
         }
@@ -122,8 +127,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_full_server_says_what_makes_harbor_wait() {
+        let error = HttpError::from(Reason::NoCapacity.error("the node is out of memory"));
+        assert_eq!(error.status, StatusCode::TOO_MANY_REQUESTS);
+        assert!(error.message.contains("maximum number of concurrent"), "{}", error.message);
+    }
+
+    #[test]
     fn only_a_call_that_had_no_effect_invites_a_retry() {
-        for (reason, retry) in [(Reason::NoCapacity, "true"), (Reason::NoCompatibleNode, "false")] {
+        for (reason, retry) in [(Reason::Unavailable, "true"), (Reason::NoCompatibleNode, "false")]
+        {
             let response = HttpError::from(reason.error("")).into_response();
             assert_eq!(response.status(), StatusCode::SERVICE_UNAVAILABLE);
             assert_eq!(response.headers()["should-retry"], retry);

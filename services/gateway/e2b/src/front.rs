@@ -50,7 +50,7 @@ impl Front {
         }
     }
 
-    pub async fn serve(&self, request: Request, peer: Arc<Peer>) -> Response {
+    pub async fn serve(&self, mut request: Request, peer: Arc<Peer>) -> Response {
         let route = match Route::of(&request, &self.domain) {
             Ok(route) => route,
             Err(error) => return error.into_response(),
@@ -62,7 +62,10 @@ impl Front {
         let response = match &route {
             Route::Port { id, port } => self.port(id, *port, request, peer).await.into_response(),
             _ if method == Method::OPTIONS => any_origin(preflight(&request)),
-            Route::Control => any_origin(self.control.clone().oneshot(request).await),
+            Route::Control => {
+                request.extensions_mut().insert(control::Scheme(peer.scheme));
+                any_origin(self.control.clone().oneshot(request).await)
+            }
             Route::Envd { id } => any_origin(self.envd(Some(id), request).await),
             Route::SignedFile => any_origin(self.envd(None, request).await),
         };

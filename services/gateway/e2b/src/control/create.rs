@@ -84,6 +84,7 @@ async fn create(api: Api, headers: &HeaderMap, new: NewSandbox, default_timeout:
     }
     let request = CreateRequest {
         template: api.template(&new.template)?,
+        image: None,
         resources: Some(Resources {
             cpus: new.cpu_count.unwrap_or(0),
             memory_mib: new.memory_mib.unwrap_or(0),

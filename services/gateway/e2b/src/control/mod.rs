@@ -7,23 +7,26 @@ mod monitor;
 mod network;
 mod request;
 mod snapshots;
+mod templates;
 mod view;
 
 use std::sync::Arc;
 
 use axum::{
     Router,
-    routing::{delete, get, post, put},
+    routing::{get, post, put},
 };
 use coppice_gateway::Gateway;
 use http::{Method, StatusCode, Uri};
 
+pub use self::templates::Scheme;
 use crate::error::HttpError;
 
 #[derive(Clone)]
 pub struct Plane {
     gateway: Gateway,
     domain: Arc<str>,
+    signer: templates::Signer,
 }
 
 pub fn router(gateway: Gateway, domain: &str) -> Router {
@@ -46,12 +49,10 @@ pub fn router(gateway: Gateway, domain: &str) -> Router {
         .route("/sandboxes/{id}/logs", get(monitor::logs))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/snapshots", get(snapshots::list))
-        .route("/templates/tags", axum::routing::any(unserved))
-        .route("/templates/{id}", delete(snapshots::delete))
-        .route("/templates/aliases/{id}", get(snapshots::find))
+        .merge(templates::routes())
         .fallback(unserved)
         .method_not_allowed_fallback(unserved)
-        .with_state(Plane { gateway, domain: domain.into() })
+        .with_state(Plane { gateway, domain: domain.into(), signer: <_>::default() })
 }
 
 /// Not 404, which SDKs would take to mean that the volume, secret or template does not exist.

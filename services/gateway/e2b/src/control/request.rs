@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use coppice_proto::{
     Link, Reason,
+    templates::DEFAULT_TAG,
     time::{self, Span},
     v1::{Sandbox, SandboxRef, SandboxState, sandboxes_client::SandboxesClient},
 };
@@ -19,7 +20,6 @@ use crate::{
 };
 
 const MAX_BODY_BYTES: usize = 1 << 20;
-const DEFAULT_TAG: &str = "default";
 
 /// The native API, acting as the holder of the request's key.
 pub struct Api {
@@ -59,19 +59,16 @@ impl Api {
         Ok(sandbox)
     }
 
-    /// From E2B's `[namespace/]name[:tag]` to a template name or snapshot id.
+    /// From E2B's `[namespace/]name[:tag]` to `name[:tag]` or a snapshot id.
     pub fn template(&self, reference: &str) -> Result<String> {
         let (name, tag) = reference.rsplit_once(':').unwrap_or((reference, DEFAULT_TAG));
         let (namespace, name) = name.split_once('/').unwrap_or((&self.tenant, name));
-        if tag != DEFAULT_TAG {
-            let message = format!("Coppice does not support template tags such as `{tag}`");
-            return Err(HttpError::invalid(message));
-        }
         if namespace != self.tenant || name.is_empty() {
             let message = format!("there is no template `{reference}`");
             return Err(Reason::SnapshotNotFound.error(message).into());
         }
-        Ok(name.to_ascii_lowercase())
+        let native = if tag == DEFAULT_TAG { name.into() } else { format!("{name}:{tag}") };
+        Ok(native.to_ascii_lowercase())
     }
 
     /// The reverse of `template`.
@@ -80,10 +77,10 @@ impl Api {
     }
 }
 
-/// The route's `{id}`.
-pub struct Id(pub String);
+/// The route's `{id}`, or a tuple of its parameters.
+pub struct Id<T = String>(pub T);
 
-impl<S: Send + Sync> FromRequestParts<S> for Id {
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Id<T> {
     type Rejection = HttpError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {

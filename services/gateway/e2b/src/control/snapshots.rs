@@ -2,8 +2,7 @@
 
 use axum::{Json, response::Response};
 use coppice_proto::v1::{
-    CreateSnapshotRequest, ListSnapshotsRequest, Snapshot, SnapshotRef,
-    snapshots_client::SnapshotsClient,
+    CreateSnapshotRequest, ListSnapshotsRequest, Snapshot, snapshots_client::SnapshotsClient,
 };
 use http::StatusCode;
 use serde::Deserialize;
@@ -60,18 +59,6 @@ pub async fn list(api: Api, Query(filters): Query<Filters>) -> Result<Response> 
     let page = SnapshotsClient::new(api.link).list(request).await?.into_inner();
     let snapshots = page.snapshots.iter().map(|snapshot| view(snapshot, &api.tenant));
     Ok(paged(snapshots.collect(), &page.next_page_token))
-}
-
-pub async fn delete(api: Api, Id(reference): Id) -> Result<StatusCode> {
-    let request = SnapshotRef { snapshot: api.template(&reference)? };
-    SnapshotsClient::new(api.link).delete(request).await?;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-pub async fn find(api: Api, Id(reference): Id) -> Result<Json<Value>> {
-    let request = SnapshotRef { snapshot: api.template(&reference)? };
-    let snapshot = SnapshotsClient::new(api.link).get(request).await?.into_inner();
-    Ok(Json(json!({ "templateID": snapshot.id, "public": snapshot.shared })))
 }
 
 fn name(api: &Api, given: Option<String>) -> Result<String> {

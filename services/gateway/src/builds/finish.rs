@@ -1,0 +1,133 @@
+//! The end of a build: its result is booted once, and only then handed to the tenant.
+
+use coppice_proto::{
+    Reason,
+    internal::{BuildLogRecord, GuestDefaults, Manifest, SnapshotRecord, Startup},
+    refusals::snapshot_not_found,
+    time,
+    v1::{
+        Build, BuildState, GetMetricsRequest, Resources, Snapshot, monitor_client::MonitorClient,
+    },
+};
+use coppice_records::{Stored, keys};
+use prost::Message;
+use tonic::{Result, Status};
+
+use super::{cache, job::Job, workshop::Workshop};
+use crate::{Gateway, templates::Draft};
+
+pub struct Product {
+    snapshot_id: String,
+    digest: String,
+    resources: Resources,
+}
+
+impl Workshop {
+    pub async fn finish(
+        &mut self,
+        defaults: GuestDefaults,
+        startup: Option<Startup>,
+    ) -> Result<Product> {
+        self.close().await;
+        let resources = Some(self.resources);
+        let disk = self.gateway.snapshot_record(&self.head)?.value.manifest.unwrap_or_default();
+        let has_startup = startup.is_some();
+        let record = SnapshotRecord {
+            snapshot: Some(Snapshot { resources, disk_only: true, ..Snapshot::default() }),
+            manifest: Some(Manifest { resources, ..disk }),
+            defaults: Some(defaults),
+            startup,
+            ..SnapshotRecord::default()
+        };
+        let free_mib = self.job.request.min_free_disk_mib;
+        let inputs = [&free_mib.to_le_bytes()[..], &record.encode_to_vec()].concat();
+        let digest = cache::digest(&self.head, &inputs);
+
+        let earlier = self.gateway.draft(&self.job.tenant, &self.job.request.name)?.template.builds;
+        if let Some(same) = earlier.into_iter().find(|it| it.digest == digest && !self.forced) {
+            self.job.note(format!("Nothing changed since build {}", same.id));
+            return Ok(Product {
+                snapshot_id: same.snapshot_id,
+                digest,
+                resources: self.resources,
+            });
+        }
+        self.job.note(if has_startup {
+            "Starting it, and waiting until it is ready"
+        } else {
+            "Booting it"
+        });
+        self.head = self.derive(record).await?;
+        // The node keeps what it boots here, so the tenant's first sandbox is a restore.
+        let sandbox_id = self.sandbox().await?;
+        if free_mib > 0 {
+            self.check_room(sandbox_id, free_mib).await?;
+        }
+        Ok(Product { snapshot_id: self.head.clone(), digest, resources: self.resources })
+    }
+
+    async fn check_room(&self, sandbox_id: String, wanted_mib: u32) -> Result<()> {
+        let request = GetMetricsRequest { sandbox_id };
+        let metrics = MonitorClient::new(self.api.clone()).get_metrics(request).await?.into_inner();
+        let now = metrics.metrics.last().copied().unwrap_or_default();
+        let free_mib = now.disk_total_bytes.saturating_sub(now.disk_used_bytes) >> 20;
+        if free_mib < wanted_mib.into() {
+            let message =
+                format!("the disk has {free_mib} MiB free, not the {wanted_mib} asked for");
+            return Err(Reason::BuildFailed.error(message));
+        }
+        Ok(())
+    }
+}
+
+impl Gateway {
+    /// If even a failure cannot be recorded, the sweep finds the build without its job.
+    pub(super) async fn conclude(&self, job: &Job, made: Result<Product>) {
+        let published = match made {
+            Ok(product) => self.end(job, |draft| self.publish(job, &product, draft)).await,
+            Err(error) => Err(error),
+        };
+        let Err(error) = published else { return };
+        job.log.send_modify(|log| log.fail(error.message()));
+        let stage = job.log.borrow().stage.clone();
+        let failed = self.end(job, |draft| {
+            let build = draft.build_mut(&job.build_id);
+            build.into_iter().for_each(|build| mark_failed(build, error.clone(), &stage));
+            Ok(())
+        });
+        if let Err(error) = failed.await {
+            tracing::warn!(build = job.build_id, "recording its failure: {}", error.message());
+        }
+    }
+
+    async fn end(&self, job: &Job, change: impl Fn(&mut Draft) -> Result<()>) -> Result<()> {
+        self.edit_template(&job.tenant, &job.request.name, |draft| {
+            let entries = job.log.borrow().entries.clone();
+            draft.keep_log(&job.build_id, BuildLogRecord { entries });
+            change(draft)
+        })
+        .await
+    }
+
+    fn publish(&self, job: &Job, product: &Product, draft: &mut Draft) -> Result<()> {
+        // Without its build, the template was deleted.
+        let Some(build) = draft.build_mut(&job.build_id) else { return Ok(()) };
+        build.set_state(BuildState::Ready);
+        build.snapshot_id.clone_from(&product.snapshot_id);
+        build.digest.clone_from(&product.digest);
+        (build.resources, build.finished_at) = (Some(product.resources), Some(time::now()));
+        draft.claim(self.snapshot_record(&product.snapshot_id)?);
+        draft.tag(&job.request.tags, &job.build_id);
+        Ok(())
+    }
+
+    fn snapshot_record(&self, id: &str) -> Result<Stored<SnapshotRecord>> {
+        self.records().get(&keys::snapshot(id))?.ok_or_else(|| snapshot_not_found(id))
+    }
+}
+
+pub fn mark_failed(build: &mut Build, error: Status, stage: &str) {
+    build.set_state(BuildState::Failed);
+    (build.failure, build.failed_stage) = (Some(error.into()), stage.into());
+    build.finished_at = Some(time::now());
+}
