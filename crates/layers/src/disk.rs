@@ -5,6 +5,8 @@ use parking_lot::RwLock;
 use crate::{BLOCK_BYTES, Layer, Stack, ZERO_BLOCK, writable::Writable};
 
 /// A stack with a writable layer on top. Unsealed writes end with it.
+///
+/// The stack may have to wait for a network, so it is never read under the lock.
 pub struct Disk {
     size: u64,
     directory: PathBuf,
@@ -35,18 +37,24 @@ impl Disk {
             return Ok(());
         }
         let state = self.state.read();
-        state.top.read(&state.below, offset, buffer)
+        let (gaps, below) = (state.top.read(offset, buffer)?, state.below.clone());
+        drop(state);
+        gaps.into_iter().try_for_each(|gap| {
+            below.read(
+                gap.start,
+                &mut buffer[(gap.start - offset) as usize..(gap.end - offset) as usize],
+            )
+        })
     }
 
     pub fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
         let range = self.range(offset, data.len() as u64)?;
-        let mut state = self.state.write();
         for (piece, is_whole) in split_at_blocks(range) {
             let data = &data[(piece.start - offset) as usize..(piece.end - offset) as usize];
             if is_whole {
-                state.top.write(&self.directory, piece.start, data)?;
+                self.state.write().top.write(&self.directory, piece.start, data)?;
             } else {
-                self.patch(&mut state, piece.start, data)?;
+                self.patch(piece.start, data)?;
             }
         }
         Ok(())
@@ -55,12 +63,12 @@ impl Disk {
     /// Makes a range read as zeros and take no space. It serves for discards too.
     pub fn zero(&self, offset: u64, length: u64) -> io::Result<()> {
         let range = self.range(offset, length)?;
-        let state = &mut *self.state.write();
         for (piece, is_whole) in split_at_blocks(range) {
             if is_whole {
+                let state = &mut *self.state.write();
                 state.top.zero(&state.below, piece);
             } else {
-                self.patch(state, piece.start, &ZERO_BLOCK[..(piece.end - piece.start) as usize])?;
+                self.patch(piece.start, &ZERO_BLOCK[..(piece.end - piece.start) as usize])?;
             }
         }
         Ok(())
@@ -75,12 +83,24 @@ impl Disk {
         Some((layer, state.below.clone()))
     }
 
+    /// Replaces the stack by one that reads the same.
+    pub fn rebase(&self, below: Arc<Stack>) {
+        self.state.write().below = below;
+    }
+
     /// Writes part of one block.
-    fn patch(&self, state: &mut State, offset: u64, data: &[u8]) -> io::Result<()> {
+    fn patch(&self, offset: u64, data: &[u8]) -> io::Result<()> {
         let (mut block, start) = (ZERO_BLOCK, offset - offset % BLOCK_BYTES);
-        state.top.read(&state.below, start, &mut block)?;
-        block[(offset - start) as usize..][..data.len()].copy_from_slice(data);
-        state.top.write(&self.directory, start, &block)
+        loop {
+            let below = self.state.read().below.clone();
+            below.read(start, &mut block)?;
+            let mut state = self.state.write();
+            if Arc::ptr_eq(&below, &state.below) {
+                state.top.read(start, &mut block)?;
+                block[(offset - start) as usize..][..data.len()].copy_from_slice(data);
+                return state.top.write(&self.directory, start, &block);
+            }
+        }
     }
 
     fn range(&self, offset: u64, length: u64) -> io::Result<Range<u64>> {

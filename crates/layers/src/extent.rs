@@ -2,7 +2,7 @@
 
 use std::{io, ops::Range};
 
-use crate::Source;
+use crate::{Source, checked::Table};
 
 /// Bytes `start..end` of a disk or of memory, and where to find them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +50,16 @@ impl<P: Advance> Extent<P> {
 }
 
 impl Extent {
-    pub fn read(&self, source: &dyn Source, buffer: &mut [u8]) -> io::Result<()> {
-        match self.place {
-            Place::At(offset) => return source.read(offset, buffer),
-            Place::Zeros => buffer.fill(0),
+    pub fn read(
+        &self,
+        source: &dyn Source,
+        sums: Option<Table>,
+        buffer: &mut [u8],
+    ) -> io::Result<()> {
+        match (self.place, sums) {
+            (Place::At(offset), Some(sums)) => return sums.read(source, offset, buffer),
+            (Place::At(offset), None) => return source.read(offset, buffer),
+            (Place::Zeros, _) => buffer.fill(0),
         }
         Ok(())
     }

@@ -4,10 +4,11 @@ use parking_lot::{Mutex, RwLock};
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::{
-    Error, Source,
+    Error, Source, Stack,
+    checked::Table,
     extent::{self, Extent, Place},
     lsmt::{self, HEADER_BYTES, SECTOR_BYTES},
-    pack, sparse,
+    pack, sparse, wrapper,
     writable::Log,
 };
 
@@ -26,18 +27,31 @@ pub struct Layer {
 struct Content {
     source: Arc<dyn Source>,
     index: Arc<[Extent]>,
+    sums: Option<Table>,
+    data_bytes: u64,
+}
+
+impl Content {
+    fn new(source: Arc<dyn Source>, index: Vec<Extent>, sums: Option<Table>) -> Self {
+        Self { source, data_bytes: extent::data_bytes(&index), index: index.into(), sums }
+    }
 }
 
 impl Layer {
-    /// Opens a packed layer, and checks all of it except the data.
+    /// Opens a packed layer, or one of overlaybd's. Its data is checked as it is read.
     pub fn open(source: Arc<dyn Source>) -> Result<Self, Error> {
-        let (size, index) = lsmt::load(&*source)?;
-        Ok(Self::new(size, source, index, None))
+        let source = wrapper::unwrap(source)?;
+        let (size, index, sums) = lsmt::load(&*source)?;
+        let mut layer = Self::new(size, source, index, None);
+        layer.content.get_mut().sums = sums;
+        Ok(layer)
     }
 
-    /// Reads all the data of a packed layer, and checks it.
-    pub fn verify(source: &dyn Source) -> Result<(), Error> {
-        lsmt::verify_data(source)
+    /// One layer that stands for `layers` in any stack. It reads from them until it is packed.
+    pub fn merged(layers: &[Arc<Self>]) -> Self {
+        let stack = Stack::default().with(layers);
+        let (size, index) = (stack.size(), stack.extents());
+        Self::new(size, Arc::new(stack), index, None)
     }
 
     /// Takes a sparse file as it is: its data has changed, and its holes have not.
@@ -61,7 +75,7 @@ impl Layer {
         index: Vec<Extent>,
         log: Option<Log>,
     ) -> Self {
-        let content = RwLock::new(Content { source, index: index.into() });
+        let content = RwLock::new(Content::new(source, index, None));
         Self { size, content, log: Mutex::new(log) }
     }
 
@@ -72,15 +86,15 @@ impl Layer {
 
     /// How much data it holds.
     pub fn data_bytes(&self) -> u64 {
-        extent::data_bytes(&self.index())
+        self.content.read().data_bytes
     }
 
     /// What it does not hold reads as zeros.
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let Content { source, index } = self.content.read().clone();
+        let Content { source, index, sums, .. } = self.content.read().clone();
         let extents = extent::within(&index, extent::span(offset, buffer));
         extent::scatter(extents, offset, buffer, |_, extent, piece| match extent {
-            Some(extent) => extent.read(&*source, piece),
+            Some(extent) => extent.read(&*source, sums, piece),
             None => {
                 piece.fill(0);
                 Ok(())
@@ -93,17 +107,18 @@ impl Layer {
     /// `directory`. The file is not synced. After an error the layer is as it was.
     pub fn pack(&self, directory: &Path) -> io::Result<TempPath> {
         let mut log = self.log.lock();
-        let Content { source, index } = self.content.read().clone();
+        let Content { source, index, data_bytes, .. } = self.content.read().clone();
         if let Some(Log { file, end, .. }) = &*log {
             let written = end - HEADER_BYTES;
-            if written - extent::data_bytes(&index) <= written / TOLERATED_WASTE {
-                lsmt::finish(file, *end, self.size, &index)?;
+            if written - data_bytes <= written / TOLERATED_WASTE {
+                let sums = lsmt::finish(file, *end, self.size, &index)?;
+                self.content.write().sums = Some(sums);
                 return Ok(log.take().expect("it was just used").path);
             }
         }
         let (file, path) = NamedTempFile::new_in(directory)?.into_parts();
-        let index = pack::copy(&*source, &index, self.size, &file)?.into();
-        *self.content.write() = Content { source: Arc::new(file), index };
+        let (index, sums) = pack::copy(&*source, &index, self.size, &file)?;
+        *self.content.write() = Content::new(Arc::new(file), index, Some(sums));
         *log = None;
         Ok(path)
     }

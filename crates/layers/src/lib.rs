@@ -4,6 +4,7 @@
 //! writes on top of a stack. A new layer serves reads at once from wherever its data already lies.
 //! [`Layer::pack`] turns it into a file later, under the feet of its readers.
 
+mod checked;
 mod disk;
 mod error;
 mod extent;
@@ -13,7 +14,9 @@ mod pack;
 mod source;
 mod sparse;
 mod stack;
+mod wrapper;
 mod writable;
+mod zfile;
 
 pub use disk::Disk;
 pub use error::Error;

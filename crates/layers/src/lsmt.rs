@@ -1,13 +1,15 @@
 //! overlaybd's sealed layer: header, data, index, trailer.
 //!
-//! The format has no checksums, so Coppice keeps its own in the user tag, after its version.
+//! The format has no checksums, so Coppice keeps its own, and says where in the user tag.
 
 use std::{fs::File, io, os::unix::fs::FileExt};
 
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
-    Error, Source,
+    BLOCK_BYTES, Error, Source,
+    checked::Table,
+    error::ensure,
     extent::{self, Extent, Place},
 };
 
@@ -17,10 +19,10 @@ pub(crate) const HEADER_BYTES: u64 = 4096;
 
 const MAGIC: &[u8; 24] =
     b"LSMT\0\x01\x02\0\x65\x7e\x63\xd2\x94\x44\x08\x4c\xa2\xd2\xc8\xec\x4f\xcf\xae\x8a";
-const ZFILE_MAGIC: &[u8] = b"ZFile\0\x01\0";
 const LSMT_VERSION: u8 = 1;
 const TAG_PREFIX: &str = "coppice/";
 const COPPICE_VERSION: &str = "1";
+const TABLE_KEY: &str = "blocks=";
 
 // Offsets in the header.
 const STRUCT_SIZE: usize = 24;
@@ -42,7 +44,7 @@ const OFFSET_MASK: u64 = (1 << 50) - 1;
 const ZEROED: u64 = 1 << 55;
 /// The most whole blocks that an entry's 14 bits of sectors can hold.
 const MAX_ENTRY_BYTES: u64 = 16376 * SECTOR_BYTES;
-const MAX_INDEX_BYTES: u64 = 1 << 30;
+const MAX_INDEX_BYTES: u64 = 256 << 20;
 
 type Header = [u8; HEADER_BYTES as usize];
 
@@ -56,61 +58,49 @@ struct Trailer {
 
 struct Sums {
     index: u64,
-    data: u64,
+    table: Option<Table>,
 }
 
 /// Makes a layer of `file`, whose data lies between the header's space and `data_end`.
-pub(crate) fn finish(file: &File, data_end: u64, size: u64, index: &[Extent]) -> io::Result<()> {
-    let mut tail = encode_index(index);
-    let entries = (tail.len() / ENTRY_BYTES) as u64;
-    let (index_sum, data_sum) = (xxh3_64_with_seed(&tail, size), sum_data(file, data_end)?);
-    let tag = format!("{TAG_PREFIX}{COPPICE_VERSION} {index_sum:016x} {data_sum:016x}");
+pub(crate) fn finish(file: &File, data_end: u64, size: u64, index: &[Extent]) -> io::Result<Table> {
+    let entries = encode_index(index);
+    let salt = xxh3_64_with_seed(&entries, size);
+    let table = Table { offset: data_end.next_multiple_of(BLOCK_BYTES), salt };
+    let tag = format!("{TAG_PREFIX}{COPPICE_VERSION} {salt:016x} {TABLE_KEY}{:x}", table.offset);
+    // This pads the last block, and cuts off what a write that failed left further on.
+    file.set_len(table.offset)?;
+    let mut tail = table.compute(file)?;
+    tail.resize(tail.len().next_multiple_of(SECTOR_BYTES as usize), 0);
+    let index_offset = table.offset + tail.len() as u64;
 
     let mut header: Header = [0; _];
     let mut put = |at: usize, bytes: &[u8]| header[at..][..bytes.len()].copy_from_slice(bytes);
     put(0, MAGIC);
     put(STRUCT_SIZE, &(STRUCT_END as u32).to_le_bytes());
     put(FLAGS, &[SEALED_DATA_FILE | INFO_VALID]);
-    put(INDEX_OFFSET, &data_end.to_le_bytes());
-    put(INDEX_ENTRIES, &entries.to_le_bytes());
+    put(INDEX_OFFSET, &index_offset.to_le_bytes());
+    put(INDEX_ENTRIES, &((entries.len() / ENTRY_BYTES) as u64).to_le_bytes());
     put(VIRTUAL_SIZE, &size.to_le_bytes());
     put(VERSION, &[LSMT_VERSION, 1]);
     put(USER_TAG, tag.as_bytes());
 
+    tail.extend(entries);
     tail.extend(header);
     header[FLAGS] |= IS_HEADER;
-    file.write_all_at(&tail, data_end)?;
-    // A write that failed may have left bytes further on.
-    file.set_len(data_end + tail.len() as u64)?;
-    file.write_all_at(&header, 0)
+    file.write_all_at(&tail, table.offset)?;
+    file.write_all_at(&header, 0)?;
+    Ok(table)
 }
 
-/// Returns the layer's size and its index, having checked everything but the data.
-pub(crate) fn load(source: &dyn Source) -> Result<(u64, Vec<Extent>), Error> {
+/// Returns the layer's size, index and checksums, having checked everything but the data.
+pub(crate) fn load(source: &dyn Source) -> Result<(u64, Vec<Extent>, Option<Table>), Error> {
     let trailer = read_trailer(source)?;
     let mut entries = vec![0; trailer.index_entries as usize * ENTRY_BYTES];
     source.read(trailer.index_offset, &mut entries)?;
     let sum = xxh3_64_with_seed(&entries, trailer.size);
     ensure(trailer.sums.as_ref().is_none_or(|sums| sums.index == sum), "wrong index checksum")?;
-    Ok((trailer.size, decode_index(&entries, &trailer)?))
-}
-
-pub(crate) fn verify_data(source: &dyn Source) -> Result<(), Error> {
-    let Trailer { sums: Some(sums), index_offset, .. } = read_trailer(source)? else {
-        return Ok(());
-    };
-    ensure(sum_data(source, index_offset)? == sums.data, "wrong data checksum")
-}
-
-fn sum_data(source: &dyn Source, data_end: u64) -> io::Result<u64> {
-    const STEP: usize = 256 << 10;
-    let (mut hasher, mut buffer) = (Xxh3Default::new(), vec![0; STEP]);
-    for offset in (HEADER_BYTES..data_end).step_by(STEP) {
-        let piece = &mut buffer[..STEP.min((data_end - offset) as usize)];
-        source.read(offset, piece)?;
-        hasher.update(piece);
-    }
-    Ok(hasher.digest())
+    let index = decode_index(&entries, &trailer)?;
+    Ok((trailer.size, index, trailer.sums.and_then(|sums| sums.table)))
 }
 
 fn read_trailer(source: &dyn Source) -> Result<Trailer, Error> {
@@ -121,9 +111,6 @@ fn read_trailer(source: &dyn Source) -> Result<Trailer, Error> {
     source.read(0, &mut header)?;
     source.read(index_limit, &mut trailer)?;
 
-    if header.starts_with(ZFILE_MAGIC) {
-        return Err(Error::Unsupported("ZFile compression".into()));
-    }
     ensure(header.starts_with(MAGIC) && header[FLAGS] & IS_HEADER != 0, "no header")?;
     let flags = trailer[FLAGS] & (IS_HEADER | SEALED_DATA_FILE);
     ensure(trailer.starts_with(MAGIC) && flags == SEALED_DATA_FILE, "no trailer")?;
@@ -159,11 +146,12 @@ fn parse_tag(tag: &[u8]) -> Result<Sums, Error> {
     if version != COPPICE_VERSION {
         return Err(Error::Unsupported(format!("Coppice format version {version:?}")));
     }
-    let mut sum = || {
-        let sum = words.next().and_then(|word| u64::from_str_radix(word, 16).ok());
-        sum.ok_or(Error::Damaged("no checksums in the tag"))
-    };
-    Ok(Sums { index: sum()?, data: sum()? })
+    let number =
+        |word: &str| u64::from_str_radix(word, 16).map_err(|_| Error::Damaged("a bad tag"));
+    let index = number(words.next().unwrap_or_default())?;
+    let offset = words.find_map(|word| word.strip_prefix(TABLE_KEY)).map(number).transpose()?;
+    ensure(offset.is_none_or(|offset| offset <= OFFSET_MASK), "a bad tag")?;
+    Ok(Sums { index, table: offset.map(|offset| Table { offset, salt: index }) })
 }
 
 fn encode_index(index: &[Extent]) -> Vec<u8> {
@@ -210,10 +198,6 @@ fn decode_index(entries: &[u8], trailer: &Trailer) -> Result<Vec<Extent>, Error>
     Ok(index)
 }
 
-fn word(bytes: &[u8], at: usize) -> u64 {
+pub(crate) fn word(bytes: &[u8], at: usize) -> u64 {
     u64::from_le_bytes(*bytes[at..].first_chunk().expect("fields lie inside their structures"))
-}
-
-fn ensure(holds: bool, otherwise: &'static str) -> Result<(), Error> {
-    if holds { Ok(()) } else { Err(Error::Damaged(otherwise)) }
 }

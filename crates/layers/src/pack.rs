@@ -7,19 +7,20 @@ use std::{
 
 use crate::{
     BLOCK_BYTES, Source, ZERO_BLOCK,
+    checked::Table,
     extent::{self, Extent, Place},
     lsmt::{self, HEADER_BYTES},
 };
 
 const STEP: usize = 256 << 10;
 
-/// Writes a whole layer to the empty `file`, and returns its index.
+/// Writes a whole layer to the empty `file`, and returns its index and checksums.
 pub(crate) fn copy(
     source: &dyn Source,
     index: &[Extent],
     size: u64,
     file: &File,
-) -> io::Result<Vec<Extent>> {
+) -> io::Result<(Vec<Extent>, Table)> {
     let mut writer = BufWriter::with_capacity(STEP, file);
     writer.write_all(&[0; HEADER_BYTES as usize])?;
     let (mut packed, mut data_end, mut buffer) = (Vec::new(), HEADER_BYTES, vec![0; STEP]);
@@ -32,7 +33,7 @@ pub(crate) fn copy(
         for mut start in (extent.start..extent.end).step_by(STEP) {
             let piece = extent.clip(&(start..start + STEP as u64));
             let data = &mut buffer[..piece.len() as usize];
-            piece.read(source, data)?;
+            piece.read(source, None, data)?;
             for block in data.chunks(BLOCK_BYTES as usize) {
                 let (end, mut place) = (start + block.len() as u64, Place::Zeros);
                 if block != &ZERO_BLOCK[..block.len()] {
@@ -46,6 +47,6 @@ pub(crate) fn copy(
         }
     }
     writer.flush()?;
-    lsmt::finish(file, data_end, size, &packed)?;
-    Ok(packed)
+    let sums = lsmt::finish(file, data_end, size, &packed)?;
+    Ok((packed, sums))
 }

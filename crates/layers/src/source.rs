@@ -6,7 +6,20 @@ pub trait Source: Send + Sync {
 
     /// Fills all of `buffer`, or fails.
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+
+    /// Reads bytes that failed their checksum again, past any cache.
+    fn read_afresh(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.read(offset, buffer)
+    }
 }
+
+pub(crate) type Read = fn(&dyn Source, u64, &mut [u8]) -> io::Result<()>;
+
+/// How to read what has a checksum, in order, until it matches.
+pub(crate) const ATTEMPTS: [Read; 2] = [
+    |source, at, buffer| source.read(at, buffer),
+    |source, at, buffer| source.read_afresh(at, buffer),
+];
 
 impl Source for File {
     fn size(&self) -> io::Result<u64> {

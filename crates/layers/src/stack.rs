@@ -1,8 +1,8 @@
 use std::{io, ops::Range, sync::Arc};
 
 use crate::{
-    Layer,
-    extent::{self, Advance, Extent},
+    Layer, Source,
+    extent::{self, Advance, Extent, Place},
 };
 
 /// Layers read as one. What none of them holds reads as zeros.
@@ -34,6 +34,10 @@ impl Stack {
         Self { layers: [&self.layers, layers].concat(), index }
     }
 
+    pub fn layers(&self) -> &[Arc<Layer>] {
+        &self.layers
+    }
+
     /// The size of its largest layer.
     pub fn size(&self) -> u64 {
         self.layers.iter().map(|layer| layer.size()).max().unwrap_or(0)
@@ -50,9 +54,32 @@ impl Stack {
         })
     }
 
+    /// The index of a layer that has this stack as its source.
+    pub(crate) fn extents(&self) -> Vec<Extent> {
+        let mut extents = Vec::new();
+        for run in &self.index {
+            for found in extent::within(&self.layers[run.place.0].index(), run.start..run.end) {
+                let place =
+                    if found.place == Place::Zeros { Place::Zeros } else { Place::At(found.start) };
+                extent::append(&mut extents, Extent { place, ..found });
+            }
+        }
+        extents
+    }
+
     /// The parts of `range` that some layer holds.
     pub(crate) fn held(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         extent::within(&self.index, range).map(|run| run.start..run.end)
+    }
+}
+
+impl Source for Stack {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.size())
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.read(offset, buffer)
     }
 }
 

@@ -32,16 +32,22 @@ pub(crate) struct Writable {
 }
 
 impl Writable {
-    pub fn read(&self, below: &Stack, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    /// Fills what it holds, and returns the gaps.
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<Vec<Range<u64>>> {
+        let mut gaps = Vec::new();
         let source: &dyn Source = match &self.log {
             Some(log) => &*log.file,
             None => &Vec::new(),
         };
         let extents = self.within(extent::span(offset, buffer));
         extent::scatter(extents, offset, buffer, |offset, extent, piece| match extent {
-            Some(extent) => extent.read(source, piece),
-            None => below.read(offset, piece),
-        })
+            Some(extent) => extent.read(source, None, piece),
+            None => {
+                gaps.push(extent::span(offset, piece));
+                Ok(())
+            }
+        })?;
+        Ok(gaps)
     }
 
     pub fn write(&mut self, directory: &Path, mut offset: u64, mut data: &[u8]) -> io::Result<()> {

@@ -38,9 +38,9 @@ fn ours() -> Vec<u8> {
 }
 
 fn open(bytes: &[u8]) -> Result<Layer, Error> {
-    let source = Arc::new(bytes.to_vec());
-    Layer::verify(&*source)?;
-    Layer::open(source)
+    let layer = Layer::open(Arc::new(bytes.to_vec()))?;
+    layer.read(0, &mut [0; 12_000])?;
+    Ok(layer)
 }
 
 #[test]
@@ -48,12 +48,13 @@ fn a_packed_layer_is_laid_out_as_specified() {
     let bytes = ours();
     let (header, rest) = bytes.split_at(4096);
     let (data, rest) = rest.split_at(4096);
+    let (_checksums, rest) = rest.split_at(512);
     let (index, trailer) = rest.split_at(32);
     assert_eq!(data, [7; 4096]);
     assert_eq!(index, [entry(0, 8, 8, true), entry(16, 8, 8, false)].concat());
     for (part, flags) in [(header, 0b10_0111u32), (trailer, 0b10_0110)] {
         assert_eq!(part[..32], [MAGIC, &390u32.to_le_bytes(), &flags.to_le_bytes()].concat());
-        assert_eq!(part[32..56], [8192, 2, 1 << 20].map(u64::to_le_bytes).concat());
+        assert_eq!(part[32..56], [8704, 2, 1 << 20].map(u64::to_le_bytes).concat());
         assert!(part[132..].starts_with(b"\x01\x01coppice/1 "));
         assert_eq!(part[390..], [0; 3706]);
     }
@@ -110,7 +111,7 @@ fn a_flipped_bit_is_refused_wherever_it_has_a_meaning() {
     let bytes = ours();
     let trailer = bytes.len() - 4096;
     let fields = |at: usize| (at..at + 24).chain(at + 32..at + 390);
-    for position in fields(0).chain(4096..trailer).chain(fields(trailer)) {
+    for position in fields(0).chain(4096..8196).chain(8704..trailer).chain(fields(trailer)) {
         let mut bytes = bytes.clone();
         bytes[position] ^= 1 << (position % 8);
         assert!(open(&bytes).is_err(), "{position}");
@@ -118,13 +119,78 @@ fn a_flipped_bit_is_refused_wherever_it_has_a_meaning() {
 }
 
 #[test]
-fn later_versions_and_compressed_layers_are_refused_by_name() {
+fn a_later_version_is_refused_by_name() {
     let mut later = ours();
     for at in [0, later.len() - 4096] {
         later[at + TAG..][..9].copy_from_slice(b"coppice/2");
     }
-    let compressed = [b"ZFile\0\x01\0".as_slice(), &[0; 8192]].concat();
-    for (bytes, naming) in [(later, "version \"2\""), (compressed, "ZFile")] {
-        assert!(matches!(open(&bytes), Err(Error::Unsupported(what)) if what.contains(naming)));
+    assert!(
+        matches!(open(&later), Err(Error::Unsupported(what)) if what.contains("version \"2\""))
+    );
+}
+
+const LZ4: u8 = 1;
+const ZSTD: u8 = 2;
+
+fn zfile(plain: &[u8], algorithm: u8, block_bytes: usize) -> Vec<u8> {
+    let crc = |seed: u32, bytes: &[u8]| (!crc32c::crc32c_append(!seed, bytes)).to_le_bytes();
+    let (mut blocks, mut index) = (Vec::new(), Vec::new());
+    for block in plain.chunks(block_bytes) {
+        let mut packed = match algorithm {
+            ZSTD => zstd::bulk::compress(block, 1).unwrap(),
+            _ => lz4_flex::block::compress(block),
+        };
+        packed.extend(crc(100_007, &packed));
+        index.extend((packed.len() as u32).to_le_bytes());
+        blocks.extend(packed);
     }
+    let numbers = [0b1_0110, 512 + blocks.len(), index.len() / 4, plain.len()];
+    let mut trailer = b"ZFile\0\x01\0tuji.yyf@Alibaba\x60\0\0\0\0\0\0\0".to_vec();
+    trailer.extend(numbers.map(usize::to_le_bytes).concat());
+    trailer.extend([crc(0, &index), [0; 4], (block_bytes as u32).to_le_bytes()].concat());
+    trailer.resize(512, 0);
+    (trailer[76], trailer[88]) = (algorithm, 1);
+    [trailer.clone(), blocks, index, trailer].concat()
+}
+
+/// overlaybd gives the size in an extended header.
+fn tar(file: &[u8], extended: bool) -> Vec<u8> {
+    let (mut tar, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
+    if extended {
+        tar.append_pax_extensions([("size", file.len().to_string().as_bytes())]).unwrap();
+    }
+    header.set_size(if extended { 0 } else { file.len() as u64 });
+    tar.append_data(&mut header, "overlaybd.commit", file).unwrap();
+    tar.into_inner().unwrap()
+}
+
+#[test]
+fn layers_read_the_same_compressed_and_inside_a_tar() {
+    let plain = foreign(&[entry(7, 2, 8, false)]);
+    let (lz4, zstd) = (zfile(&plain, LZ4, 4096), zfile(&plain, ZSTD, 1000));
+    for bytes in [tar(&plain, false), tar(&lz4, true), tar(&zstd, false), lz4, zstd] {
+        let mut read = [0xee; 514];
+        open(&bytes).unwrap().read(8 * 512 - 1, &mut read).unwrap();
+        assert_eq!(read[..], [&[1][..], &[2; 512], &[0]].concat());
+    }
+}
+
+#[test]
+fn a_damaged_wrapper_never_gives_wrong_bytes() {
+    let compressed = zfile(&foreign(&[entry(0, 2, 8, false)]), LZ4, 4096);
+    let bytes = tar(&compressed, true);
+    for position in 0..bytes.len() {
+        let mut damaged = bytes.clone();
+        damaged[position] ^= 1 << (position % 8);
+        if let Ok(layer) = open(&damaged) {
+            let mut read = [0; 1024];
+            layer.read(0, &mut read).unwrap();
+            assert_eq!(read[..], [[1; 512], [2; 512]].concat(), "{position}");
+        }
+        assert_eq!(open(&bytes[..position]).is_ok(), position >= 1536 + compressed.len());
+    }
+    let unknown = zfile(&ours(), 9, 4096);
+    assert!(
+        matches!(open(&unknown), Err(Error::Unsupported(what)) if what.contains("algorithm 9"))
+    );
 }

@@ -23,6 +23,8 @@ enum Step {
     Reopen,
     /// Seals, and adds a sparse file in which these blocks have changed.
     Diff(Vec<(usize, u8)>),
+    /// Replaces a run of layers by one, under unsealed writes.
+    Merge(Index, Index),
 }
 
 type Span = std::ops::Range<usize>;
@@ -44,6 +46,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => Just(Step::Fork),
         2 => any::<Index>().prop_map(Step::Pack),
         1 => Just(Step::Reopen),
+        1 => any::<(Index, Index)>().prop_map(|(from, count)| Step::Merge(from, count)),
         1 => vec((0..BLOCKS, seed()), 0..8).prop_map(Step::Diff),
     ]
 }
@@ -75,8 +78,12 @@ impl World<'_> {
     }
 
     fn fork(&self, branch: &Branch) -> Branch {
-        let disk = self.disk(branch.layers.iter().map(|&at| self.layers[at].0.clone()));
+        let disk = self.disk(self.open(&branch.layers).into_iter());
         Branch { disk, model: branch.model.clone(), layers: branch.layers.clone() }
+    }
+
+    fn open(&self, positions: &[usize]) -> Vec<Arc<Layer>> {
+        positions.iter().map(|&at| self.layers[at].0.clone()).collect()
     }
 
     fn add(&mut self, branch: &mut Branch, layer: Arc<Layer>) {
@@ -118,10 +125,18 @@ impl World<'_> {
             Step::Reopen => {
                 self.seal(branch);
                 let files = Vec::from_iter(branch.layers.iter().map(|&at| self.pack(at)));
-                branch.disk = self.disk(files.into_iter().map(|file| {
-                    Layer::verify(&file).unwrap();
-                    Arc::new(Layer::open(Arc::new(file)).unwrap())
-                }));
+                branch.disk = self.disk(
+                    files.into_iter().map(|file| Arc::new(Layer::open(Arc::new(file)).unwrap())),
+                );
+            }
+            Step::Merge(..) if branch.layers.is_empty() => {}
+            Step::Merge(from, count) => {
+                let from = from.index(branch.layers.len());
+                let run = from..=from + count.index(branch.layers.len() - from);
+                let merged = Layer::merged(&self.open(&branch.layers[run.clone()]));
+                branch.layers.splice(run, [self.layers.len()]);
+                self.layers.push((Arc::new(merged), None));
+                branch.disk.rebase(Arc::new(Stack::default().with(&self.open(&branch.layers))));
             }
             Step::Diff(blocks) => {
                 self.seal(branch);

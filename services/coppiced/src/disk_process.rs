@@ -25,6 +25,7 @@ impl DiskProcess {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("coppiced").args(["disk-server", "--disk", &options.front_end().to_string()]);
         command.arg("--data-dir").arg(&options.data_dir);
+        command.args(["--cache-size", &options.cache_size.as_u64().to_string()]);
         // In a group of its own, it outlasts Ctrl-C and can store what is being paused.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().context("starting the disk server")?;
@@ -62,6 +63,7 @@ pub async fn run(options: &Options) -> Result<()> {
         socket: host::DISK_SOCKET.into(),
         mount: host::FILES.into(),
         cache,
+        cache_bytes: options.cache_size.as_u64(),
         layer_store: Link::unix(host::SNAPSHOTD_SOCKET.into()),
         front_end: options.front_end(),
     };

@@ -1,5 +1,6 @@
 use std::{io, net::SocketAddr, path::PathBuf};
 
+use bytesize::ByteSize;
 use clap::{Parser, Subcommand, ValueEnum};
 use coppice_disk::FrontEnd;
 use coppice_net::EgressConfig;
@@ -28,6 +29,9 @@ pub struct Options {
     /// How disks reach VMs
     #[arg(long, env = "COPPICE_DISK", default_value = "auto", ignore_case = true, global = true)]
     disk: DiskChoice,
+    /// How much of the data directory the layer cache may take. What exists only there stays regardless
+    #[arg(long, env = "COPPICE_CACHE_SIZE", default_value = "50GiB", global = true)]
+    pub cache_size: ByteSize,
     /// The most sandboxes that run at once
     #[arg(long, env = "COPPICE_MAX_SANDBOXES", default_value_t = 1000)]
     pub max_sandboxes: u32,

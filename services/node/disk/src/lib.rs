@@ -3,11 +3,17 @@
 
 mod cache;
 mod fuse;
+mod merge;
+mod patience;
 mod server;
 mod service;
 mod stacks;
+mod storage;
 mod ublk;
 mod volume;
+mod working_set;
+
+use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use server::{Config, Error, FrontEnd, Server};
 
@@ -23,9 +29,8 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
 
 /// A guest can repeat a failing request without end, so ever fewer of them are logged.
 fn report_io_error(error: &std::io::Error) {
-    thread_local!(static SEEN: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
-    let count = SEEN.get() + 1;
-    SEEN.set(count);
+    static SEEN: AtomicU64 = AtomicU64::new(0);
+    let count = SEEN.fetch_add(1, Ordering::Relaxed) + 1;
     if count.is_power_of_two() {
         tracing::error!(%error, count, "a volume's read or write failed");
     }

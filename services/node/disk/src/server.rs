@@ -19,8 +19,8 @@ use crate::{
     cache::Cache,
     fuse::{Files, Mount},
     service::Service,
+    storage::Storage,
     ublk,
-    volume::Storage,
 };
 
 /// How long calls in progress may delay a shutdown.
@@ -54,6 +54,8 @@ pub struct Config {
     /// Where to mount the directory of disk and memory files.
     pub mount: PathBuf,
     pub cache: PathBuf,
+    /// How much the cache may hold. Data that exists only on this node stays regardless.
+    pub cache_bytes: u64,
     pub layer_store: Link,
     pub front_end: FrontEnd,
 }
@@ -85,18 +87,18 @@ impl Server {
     /// Returns once the directory is mounted and the socket listens.
     pub async fn start(config: Config) -> Result<Self, Error> {
         blocking(move || {
-            let Config { socket, mount, cache, layer_store, front_end } = config;
+            let Config { socket, mount, cache, cache_bytes, layer_store, front_end } = config;
             let open_files = raise_open_files().map_err(Error::OpenFiles)?;
             // First, because its lock keeps a second server from taking over the rest.
-            let cache = Cache::open(&cache, layer_store, open_files)
+            let cache = Cache::open(&cache, cache_bytes, layer_store, open_files)
                 .map_err(|error| Error::Cache(cache, error))?;
             let devices = (front_end == FrontEnd::Ublk).then(ublk::Pool::new);
             let devices = devices.transpose().map_err(Error::Ublk)?;
             let files = Arc::new(Files::default());
             let mount = Mount::new(&mount, &files).map_err(|error| Error::Mount(mount, error))?;
             let listener = listen(&socket).map_err(|error| Error::Listen(socket.clone(), error))?;
-            let (stacks, evicting) = Default::default();
-            let storage = Storage { cache, stacks, files, devices, evicting };
+            let (stacks, merges, evicting) = Default::default();
+            let storage = Storage { cache, stacks, files, devices, merges, evicting };
             Ok(Self { socket, listener, mount, storage: Arc::new(storage) })
         })
         .await

@@ -11,13 +11,11 @@ use coppice_proto::{
         disk_server_server::DiskServer,
     },
 };
+use futures::future::try_join_all;
 use parking_lot::Mutex;
 use tonic::{Request, Response, Result};
 
-use crate::{
-    blocking,
-    volume::{Storage, Volume},
-};
+use crate::{blocking, storage::Storage, volume::Volume};
 
 const MAX_SIZE: u64 = 16 << 40;
 
@@ -94,11 +92,15 @@ impl DiskServer for Service {
     }
 
     async fn measure(&self, request: Request<LayerIds>) -> Result<Response<Measurement>> {
-        let (ids, mut bytes) = (request.into_inner().ids, 0);
+        let ids = request.into_inner().ids;
         check_ids(&ids)?;
-        for id in &ids {
-            bytes = bytes.max(self.storage.cache.layer(id).await?.size());
-        }
+        let layers = try_join_all(ids.iter().map(|id| self.storage.cache.layer(id))).await;
+        // Only images are measured, and a bad one is its author's fault.
+        let layers = layers.map_err(|status| match Reason::of(&status) {
+            Some(Reason::DataLost) => Reason::ImageInvalid.error(status.message()),
+            _ => status,
+        })?;
+        let bytes = layers.iter().map(|layer| layer.size()).max().unwrap_or(0);
         Ok(Response::new(Measurement { bytes }))
     }
 

@@ -1,94 +1,38 @@
 //! One VM's disk and memory stacks.
 
 use std::{
-    collections::HashSet,
     fs::{self, OpenOptions},
     os::unix::fs::OpenOptionsExt,
     sync::Arc,
 };
 
-use bytes::Bytes;
 use coppice_layers::{Disk, Layer, Stack};
 use coppice_proto::{
-    OrInternal, Reason,
+    Reason,
     internal::{self, AttachVolumeRequest, SealRequest, SealResponse, Stacks, volume},
 };
-use tokio::sync::RwLock;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Result;
 
 use crate::{
-    blocking,
-    cache::{Cache, Pin, Room},
-    fuse::{Files, Grant},
-    stacks::SharedStacks,
-    ublk,
+    cache::Pin,
+    fuse::{Content, Grant, Memory},
+    merge::Chain,
+    storage::{Storage, check_device_state},
+    ublk, working_set,
 };
-
-/// It has to fit in one gRPC message.
-const MAX_DEVICE_STATE: u64 = 3 << 20;
-const EVICTION_BATCH: usize = 32;
-
-/// What all volumes share.
-pub struct Storage {
-    pub cache: Arc<Cache>,
-    pub stacks: SharedStacks,
-    pub files: Arc<Files>,
-    pub devices: Option<Arc<ublk::Pool>>,
-    /// Keeps an attach from finding a shared stack whose layers have just left the cache.
-    pub evicting: RwLock<()>,
-}
-
-impl Storage {
-    pub fn evict(&self, ids: &[String]) {
-        for batch in ids.chunks(EVICTION_BATCH) {
-            let evicting = self.evicting.blocking_write();
-            let (evicted, remains): (HashSet<_>, Vec<_>) =
-                batch.iter().filter_map(|id| Some((id.clone(), self.cache.evict(id)?))).unzip();
-            self.stacks.forget(&evicted);
-            drop(evicting);
-            self.files.forget(&evicted);
-            drop(remains);
-        }
-    }
-
-    async fn pin(&self, stacks: &Stacks) -> Vec<Pin> {
-        let _not_evicting = self.evicting.read().await;
-        stacks.layers().map(|id| self.cache.pin(id)).collect()
-    }
-
-    async fn stack(&self, ids: &[String], size: u64, of: &str) -> Result<Arc<Stack>> {
-        let stack = self.stacks.get(ids, &self.cache).await?;
-        if stack.size() > size {
-            let message = format!("{of} of {size} bytes has layers of {}", stack.size());
-            return Err(Reason::ImpossibleSize.error(message));
-        }
-        Ok(stack)
-    }
-
-    async fn device_state(&self, id: &str) -> Result<Bytes> {
-        if id.is_empty() {
-            return Ok(Bytes::new());
-        }
-        let layer = self.cache.layer(id).await?;
-        check_device_state(layer.size())?;
-        let mut state = vec![0; layer.size() as usize];
-        let read = blocking(move || layer.read(0, &mut state).map(|()| state.into()));
-        read.await.or_internal("reading the device state")
-    }
-
-    async fn device(&self, disk: &Arc<Disk>) -> Option<ublk::Device> {
-        let device = self.devices.as_ref()?.serve(disk.clone()).await;
-        device.inspect_err(|error| tracing::warn!(%error, "no ublk device; using a FUSE file")).ok()
-    }
-}
 
 pub struct Volume {
     // The front ends come first, so that they end before the pins do.
     _device: Option<ublk::Device>,
-    _files: Vec<Grant>,
+    _disk_file: Option<Grant>,
+    memory_file: Option<(Grant, Memory)>,
+    _prefetch: Option<AbortOnDropHandle<()>>,
     disk: Arc<Disk>,
     memory_bytes: u64,
-    stacks: Stacks,
+    disk_layers: Chain,
+    memory_layers: Chain,
+    devices: String,
     pins: Vec<Pin>,
 }
 
@@ -100,68 +44,116 @@ impl Volume {
         let AttachVolumeRequest { uid, disk_bytes, memory_bytes, stacks, .. } = request;
         let stacks = stacks.unwrap_or_default();
         let pins = storage.pin(&stacks).await;
-        let (below, memory, device_state) = tokio::try_join!(
+        let (below, stack, (device_state, predicted)) = tokio::try_join!(
             storage.stack(&stacks.disk, disk_bytes, "a disk"),
             storage.stack(&stacks.memory, memory_bytes, "memory"),
             storage.device_state(&stacks.devices),
         )?;
+        let disk_layers = Chain::new(stacks.disk, below.layers(), 0);
+        let memory_layers = Chain::new(stacks.memory, stack.layers(), stack.layers().len());
 
-        let mut files = Vec::new();
-        let mut keep = |grant: Grant| {
-            let name = grant.name();
-            files.push(grant);
-            name
-        };
+        let memory_file = (!memory_layers.ids.is_empty()).then(|| {
+            let memory = Memory { stack, size: memory_bytes, read_first: Arc::default() };
+            storage.files.add_memory(&memory_layers.ids, memory, uid)
+        });
+        let cold = memory_file
+            .as_ref()
+            .filter(|(grant, _)| grant.is_first && pins.iter().any(Pin::is_remote));
+        let prefetch = cold.map(|(_, memory)| {
+            let units = [memory.read_first.units(), predicted].concat();
+            AbortOnDropHandle::new(tokio::spawn(working_set::prefetch(memory.stack.clone(), units)))
+        });
+
         let disk = Arc::new(Disk::new(below, disk_bytes, storage.cache.scratch().into()));
         let device = storage.device(&disk).await;
-        let location = match &device {
-            Some(device) => volume::Disk::DiskDevice(device.path().into()),
-            None => volume::Disk::DiskFile(keep(storage.files.add_disk(disk.clone(), uid))),
+        let disk_file = device.is_none().then(|| storage.files.add_disk(disk.clone(), uid));
+        let location = device.as_ref().map(|device| volume::Disk::DiskDevice(device.path().into()));
+        let reply = internal::Volume {
+            disk: location.or(disk_file.as_ref().map(|file| volume::Disk::DiskFile(file.name()))),
+            memory_file: memory_file.as_ref().map(|(file, _)| file.name()).unwrap_or_default(),
+            device_state,
         };
-        let memory_file = if stacks.memory.is_empty() {
-            String::new()
-        } else {
-            keep(storage.files.add_memory(&stacks.memory, memory, memory_bytes, uid))
+        let mut volume = Self {
+            _device: device,
+            _disk_file: disk_file,
+            memory_file,
+            _prefetch: prefetch,
+            disk,
+            memory_bytes,
+            disk_layers,
+            memory_layers,
+            devices: stacks.devices,
+            pins,
         };
-        let volume = Self { _device: device, _files: files, disk, memory_bytes, stacks, pins };
-        Ok((volume, internal::Volume { disk: Some(location), memory_file, device_state }))
+        volume.plan_merges(storage);
+        Ok((volume, reply))
     }
 
     /// The guest is stopped meanwhile, so this only builds indexes. The cache writes the files later.
     pub fn seal(&mut self, storage: &Storage, request: SealRequest) -> Result<SealResponse> {
-        let SealRequest { memory_diffs, device_state, .. } = request;
+        let SealRequest { memory_diffs, device_state, keep_layers, .. } = request;
         check_device_state(device_state.len() as u64)?;
         let mut room = storage.cache.reserve(memory_diffs.len() + 2)?;
         let diffs = memory_diffs.iter().map(|path| self.open_diff(path));
         let diffs = diffs.collect::<Result<Vec<_>>>()?;
 
         // Nothing fails from here on.
+        if !keep_layers {
+            self.adopt_merges();
+        }
         let mut response = SealResponse::default();
         if let Some((layer, stack)) = self.disk.seal() {
             response.added_disk_bytes = layer.data_bytes();
-            let id = self.add(&mut room, layer);
-            self.stacks.disk.push(id);
-            storage.stacks.insert(&self.stacks.disk, stack);
+            let pin = room.add(layer.clone());
+            self.disk_layers.push(&pin, layer);
+            self.pins.push(pin);
+            storage.stacks.insert(&self.disk_layers.ids, stack);
         }
-        for (path, layer) in memory_diffs.iter().zip(diffs) {
+        for (path, layer) in memory_diffs.iter().zip(diffs.into_iter().map(Arc::new)) {
             response.added_memory_bytes += layer.data_bytes();
-            let id = self.add(&mut room, Arc::new(layer));
-            self.stacks.memory.push(id);
+            let pin = room.add(layer.clone());
+            self.memory_layers.push(&pin, layer);
+            self.pins.push(pin);
             if let Err(error) = fs::remove_file(path) {
                 tracing::warn!(path, %error, "cannot unlink a memory diff");
             }
         }
         if !device_state.is_empty() {
-            self.stacks.devices = self.add(&mut room, Arc::new(Layer::from_bytes(&device_state)));
+            let read_first = self.memory_file.as_ref().map(|(_, memory)| memory.read_first.units());
+            let content = working_set::join(&device_state, &read_first.unwrap_or_default());
+            let pin = room.add(Arc::new(Layer::from_bytes(&content)));
+            self.devices = pin.id().into();
+            self.pins.push(pin);
         }
-        Ok(SealResponse { stacks: Some(self.stacks.clone()), ..response })
+        if !keep_layers {
+            self.plan_merges(storage);
+        }
+        let (disk, memory) = (self.disk_layers.ids.clone(), self.memory_layers.ids.clone());
+        Ok(SealResponse {
+            stacks: Some(Stacks { disk, memory, devices: self.devices.clone() }),
+            ..response
+        })
     }
 
-    fn add(&mut self, room: &mut Room, layer: Arc<Layer>) -> String {
-        let pin = room.add(layer);
-        let id = pin.id().to_owned();
-        self.pins.push(pin);
-        id
+    fn plan_merges(&mut self, storage: &Storage) {
+        self.disk_layers.plan(&storage.merges, &storage.cache);
+        self.memory_layers.plan(&storage.merges, &storage.cache);
+    }
+
+    /// Storage will collect the replaced layers, so the running VM has to stop reading them too.
+    fn adopt_merges(&mut self) {
+        let stack = |layers| Arc::new(Stack::default().with(layers));
+        if let Some(pin) = self.disk_layers.adopt() {
+            self.pins.push(pin);
+            self.disk.rebase(stack(&self.disk_layers.layers));
+        }
+        if let Some(pin) = self.memory_layers.adopt() {
+            self.pins.push(pin);
+            if let Some((file, memory)) = &mut self.memory_file {
+                memory.stack = stack(&self.memory_layers.layers[..self.memory_layers.mapped]);
+                file.replace(Content::Memory(memory.clone()));
+            }
+        }
     }
 
     fn open_diff(&self, path: &str) -> Result<Layer> {
@@ -176,12 +168,4 @@ impl Volume {
         }
         Ok(layer)
     }
-}
-
-fn check_device_state(size: u64) -> Result<()> {
-    if size > MAX_DEVICE_STATE {
-        let message = format!("device state of {size} bytes: the limit is {MAX_DEVICE_STATE}");
-        return Err(Reason::ImpossibleSize.error(message));
-    }
-    Ok(())
 }

@@ -1,56 +1,67 @@
 //! The node's sealed layers.
 //!
-//! A layer serves reads from the moment it is sealed or fetched. Behind that, it is packed into
+//! A layer serves reads from the moment it is sealed. Behind that, it is packed into
 //! `writable/`, synced, and only then renamed into `layers/`. So whatever is in `layers/` is whole,
 //! also after a power loss, and whatever is in `writable/` at the start is rubbish.
+//! A layer that is not here is read from storage, piece by piece.
 
+mod blob;
+mod blocks;
 mod descriptors;
 mod entry;
+mod remote;
 mod settle;
 mod transfer;
+mod trim;
 
 use std::{
     collections::HashMap,
     fs::{self, DirBuilder, File},
     io,
     os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
 };
 
 use coppice_layers::Layer;
-use coppice_proto::{Link, Reason, ids, internal::layer_store_client::LayerStoreClient};
+use coppice_proto::{Link, Reason, ids};
 use parking_lot::Mutex;
+use tempfile::TempPath;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+pub use self::transfer::layer_error;
 use self::{
+    blocks::Blocks,
     descriptors::Descriptors,
-    entry::{Entry, State},
+    entry::{Entry, Home, State},
+    remote::Remote,
     settle::Settler,
 };
 
 /// The most descriptors for settled layers, and again for unsettled ones.
 const MAX_DESCRIPTORS: u64 = 4096;
-const TRANSFERS: usize = 8;
+const UPLOADS: usize = 8;
 
 pub struct Cache {
-    layers: PathBuf,
-    scratch: PathBuf,
+    home: Arc<Home>,
+    remote: Arc<Remote>,
     /// The cache's directory, locked against other servers.
     lock: File,
     /// Each with the number of its pins.
     entries: Mutex<HashMap<String, (Arc<Entry>, usize)>>,
-    descriptors: Arc<Descriptors>,
     /// A permit for each layer that is not in `layers/` yet.
     backlog: Arc<Semaphore>,
     settler: Settler,
-    store: LayerStoreClient<Link>,
-    downloads: Semaphore,
     uploads: Semaphore,
 }
 
 impl Cache {
-    pub fn open(directory: &Path, store: Link, open_files: u64) -> io::Result<Arc<Self>> {
+    pub fn open(
+        directory: &Path,
+        limit: u64,
+        store: Link,
+        open_files: u64,
+    ) -> io::Result<Arc<Self>> {
         let (layers, scratch) = (directory.join("layers"), directory.join("writable"));
         let create = |path| DirBuilder::new().recursive(true).mode(0o700).create(path);
         create(&layers)?;
@@ -64,36 +75,44 @@ impl Cache {
         }
         create(&scratch)?;
 
+        let remote =
+            Arc::new(Remote::new(store, Blocks::create(&directory.join("pieces"))?, limit));
+        let open_files = MAX_DESCRIPTORS.min(open_files / 4) as usize;
+        let descriptors = Descriptors::new(open_files);
+        let home = Arc::new(Home { layers, scratch, descriptors, remote: remote.clone() });
+
         let mut entries = HashMap::new();
-        for file in fs::read_dir(&layers)? {
-            if let Some(id) = file?.file_name().to_str().filter(|name| ids::is_layer(name)) {
-                entries.insert(id.to_owned(), (Entry::new(id, &layers, State::Kept, None), 0));
+        for file in fs::read_dir(&home.layers)? {
+            let file = file?;
+            if let Some(id) = file.file_name().to_str().filter(|name| ids::is_layer(name)) {
+                let state = State::Kept(file.metadata()?.len());
+                entries.insert(id.to_owned(), (Entry::new(id, &home, state, None), 0));
             }
         }
-        let descriptors = MAX_DESCRIPTORS.min(open_files / 4) as usize;
-        Ok(Arc::new(Self {
-            layers,
-            scratch,
+        let inherited = entries.keys().cloned().collect();
+        let cache = Arc::new(Self {
+            home,
+            remote,
             lock,
             entries: Mutex::new(entries),
-            descriptors: Descriptors::new(descriptors),
-            backlog: Arc::new(Semaphore::new(descriptors)),
+            backlog: Arc::new(Semaphore::new(open_files)),
             settler: Settler::default(),
-            store: LayerStoreClient::new(store),
-            downloads: Semaphore::new(TRANSFERS),
-            uploads: Semaphore::new(TRANSFERS),
-        }))
+            uploads: Semaphore::new(UPLOADS),
+        });
+        cache.settler.run_until_closed(cache.clone().trim_forever(inherited));
+        Ok(cache)
     }
 
     /// Waits for the layers that are still on their way into `layers/`.
     pub async fn close(&self) {
         self.settler.finish().await;
+        self.remote.blocks.shrink_to(0);
         let _ = self.lock.unlock();
     }
 
     /// The directory for files that need not outlive the server.
     pub fn scratch(&self) -> &Path {
-        &self.scratch
+        &self.home.scratch
     }
 
     /// Keeps a layer from eviction, whether or not it is here yet.
@@ -103,7 +122,7 @@ impl Cache {
 
     fn pin_or_insert(self: &Arc<Self>, id: &str, state: State, layer: Option<Arc<Layer>>) -> Pin {
         let mut entries = self.entries.lock();
-        let new = || (Entry::new(id, &self.layers, state, layer), 0);
+        let new = || (Entry::new(id, &self.home, state, layer), 0);
         let (entry, pins) = entries.entry(id.into()).or_insert_with(new);
         *pins += 1;
         Pin { cache: self.clone(), entry: entry.clone() }
@@ -140,8 +159,16 @@ pub struct Room {
 impl Room {
     /// Gives a newly sealed layer an id.
     pub fn add(&mut self, layer: Arc<Layer>) -> Pin {
+        self.insert(layer, State::Unpacked)
+    }
+
+    pub fn add_packed(&mut self, layer: Arc<Layer>, file: TempPath) -> Pin {
+        self.insert(layer, State::Packed(file))
+    }
+
+    fn insert(&mut self, layer: Arc<Layer>, state: State) -> Pin {
         let permit = self.permits.split(1).expect("the caller reserved enough");
-        let pin = self.cache.pin_or_insert(&ids::layer(), State::Unpacked, Some(layer));
+        let pin = self.cache.pin_or_insert(&ids::layer(), state, Some(layer));
         self.cache.settle(&pin.entry, permit);
         pin
     }
@@ -155,6 +182,10 @@ pub struct Pin {
 impl Pin {
     pub fn id(&self) -> &str {
         &self.entry.id
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.entry.is_remote()
     }
 }
 

@@ -30,6 +30,10 @@ impl Default for Settler {
 }
 
 impl Settler {
+    pub fn run_until_closed(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(work));
+    }
+
     pub async fn finish(&self) {
         self.closing.cancel();
         self.tasks.close();
@@ -67,13 +71,13 @@ impl Cache {
     }
 
     pub(super) async fn pack(&self, entry: &Arc<Entry>) -> io::Result<()> {
-        let (entry, scratch) = (entry.clone(), self.scratch.clone());
-        blocking(move || entry.pack(&scratch)).await
+        let entry = entry.clone();
+        blocking(move || entry.pack()).await
     }
 
     async fn keep(&self, entry: &Arc<Entry>) -> io::Result<()> {
         let _turn = self.settler.syncs.acquire().await;
-        let (entry, descriptors) = (entry.clone(), self.descriptors.clone());
-        blocking(move || entry.keep(&descriptors)).await
+        let entry = entry.clone();
+        blocking(move || entry.keep()).await
     }
 }

@@ -5,6 +5,7 @@
 use std::{
     collections::{HashMap, HashSet, VecDeque},
     ffi::OsStr,
+    io,
     sync::{Arc, OnceLock},
 };
 
@@ -12,20 +13,39 @@ use coppice_layers::{Disk, Stack};
 use fuser::{INodeNo, Notifier};
 use parking_lot::RwLock;
 
+use crate::working_set::WorkingSet;
+
 /// How many memory files without users stay, so that the kernel keeps their pages.
 const IDLE_MEMORY_FILES: usize = 256;
 
 #[derive(Clone)]
 pub enum Content {
     Disk(Arc<Disk>),
-    Memory { stack: Arc<Stack>, size: u64 },
+    Memory(Memory),
+}
+
+#[derive(Clone)]
+pub struct Memory {
+    pub stack: Arc<Stack>,
+    pub size: u64,
+    pub read_first: Arc<WorkingSet>,
 }
 
 impl Content {
     pub fn size(&self) -> u64 {
         match self {
             Self::Disk(disk) => disk.size(),
-            Self::Memory { size, .. } => *size,
+            Self::Memory(memory) => memory.size,
+        }
+    }
+
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        match self {
+            Self::Disk(disk) => disk.read(offset, buffer),
+            Self::Memory(memory) => {
+                memory.read_first.record(offset, buffer.len());
+                memory.stack.read(offset, buffer)
+            }
         }
     }
 }
@@ -48,10 +68,11 @@ struct Table {
 }
 
 struct File {
+    /// A user's, while there is one: only a volume's own layers are sure to stay in storage.
     content: Content,
     key: Option<MemoryKey>,
-    /// Once for each grant.
-    users: Vec<u32>,
+    /// By grant: its uid, and its own way to read the same bytes.
+    users: HashMap<u64, (u32, Content)>,
 }
 
 impl Files {
@@ -60,29 +81,40 @@ impl Files {
     }
 
     pub fn add_disk(self: &Arc<Self>, disk: Arc<Disk>, uid: u32) -> Grant {
-        let (inode, content) = (new_inode(), Content::Disk(disk));
-        self.table.write().files.insert(inode, File { content, key: None, users: vec![uid] });
-        Grant { files: self.clone(), inode, uid }
+        self.grant(&mut self.table.write(), new_inode(), None, Content::Disk(disk), uid)
     }
 
     /// The same layers give the same file, and so the same pages.
     pub fn add_memory(
         self: &Arc<Self>,
         layers: &[String],
-        stack: Arc<Stack>,
-        size: u64,
+        mut memory: Memory,
         uid: u32,
-    ) -> Grant {
-        let key: MemoryKey = (layers.into(), size);
+    ) -> (Grant, Memory) {
+        let key: MemoryKey = (layers.into(), memory.size);
         let mut table = self.table.write();
         let inode = *table.memory.entry(key.clone()).or_insert_with(new_inode);
-        let mut users = table.files.remove(&inode).map(|file| file.users).unwrap_or_default();
-        users.push(uid);
-        // Always the caller's stack, whose layers are pinned. An idle file's may not be.
-        let content = Content::Memory { stack, size };
-        table.files.insert(inode, File { content, key: Some(key), users });
+        if let Some(File { content: Content::Memory(known), .. }) = table.files.get(&inode) {
+            memory.read_first = known.read_first.clone();
+        }
         table.idle.retain(|&idle| idle != inode);
-        Grant { files: self.clone(), inode, uid }
+        (self.grant(&mut table, inode, Some(key), Content::Memory(memory.clone()), uid), memory)
+    }
+
+    fn grant(
+        self: &Arc<Self>,
+        table: &mut Table,
+        inode: INodeNo,
+        key: Option<MemoryKey>,
+        content: Content,
+        uid: u32,
+    ) -> Grant {
+        let mut users = table.files.remove(&inode).map(|file| file.users).unwrap_or_default();
+        let id = rand::random();
+        let is_first = users.is_empty();
+        users.insert(id, (uid, content.clone()));
+        table.files.insert(inode, File { content, key, users });
+        Grant { files: self.clone(), inode, id, is_first }
     }
 
     /// Removes the idle memory files that hold any of `layers`.
@@ -100,7 +132,15 @@ impl Files {
     }
 
     pub(super) fn is_granted(&self, inode: INodeNo, uid: u32) -> bool {
-        self.table.read().files.get(&inode).is_some_and(|file| file.users.contains(&uid))
+        self.table
+            .read()
+            .files
+            .get(&inode)
+            .is_some_and(|file| file.users.values().any(|(user, _)| *user == uid))
+    }
+
+    pub(super) fn is_in_use(&self, inode: INodeNo) -> bool {
+        self.table.read().files.get(&inode).is_some_and(|file| !file.users.is_empty())
     }
 
     pub(super) fn inodes(&self) -> Vec<INodeNo> {
@@ -128,10 +168,20 @@ impl Files {
 pub struct Grant {
     files: Arc<Files>,
     inode: INodeNo,
-    uid: u32,
+    id: u64,
+    /// The file had no user before.
+    pub is_first: bool,
 }
 
 impl Grant {
+    /// Reads the same bytes from elsewhere.
+    pub fn replace(&self, content: Content) {
+        let mut table = self.files.table.write();
+        let file = table.files.get_mut(&self.inode).expect("a granted file is never removed");
+        file.users.entry(self.id).and_modify(|(_, own)| *own = content.clone());
+        file.content = content;
+    }
+
     pub fn name(&self) -> String {
         name_of(self.inode)
     }
@@ -141,13 +191,13 @@ impl Drop for Grant {
     fn drop(&mut self) {
         self.files.remove(|table| {
             let file = table.files.get_mut(&self.inode).expect("a granted file is never removed");
-            let own = file.users.iter().position(|&uid| uid == self.uid);
-            file.users.swap_remove(own.expect("each grant added its uid"));
+            file.users.remove(&self.id);
             if file.key.is_none() {
                 return vec![self.inode];
             }
-            if file.users.is_empty() {
-                table.idle.push_back(self.inode);
+            match file.users.values().next() {
+                Some((_, content)) => file.content = content.clone(),
+                None => table.idle.push_back(self.inode),
             }
             let excess = table.idle.len().saturating_sub(IDLE_MEMORY_FILES);
             table.idle.iter().copied().take(excess).collect()

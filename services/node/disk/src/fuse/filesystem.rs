@@ -2,21 +2,24 @@
 //! open, so that is where access is decided.
 
 use std::{
-    cell::RefCell,
     ffi::OsStr,
     io,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use coppice_layers::{BLOCK_BYTES, Disk};
+use coppice_layers::BLOCK_BYTES;
 use fuser::{
     AccessFlags, Errno, FallocateFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags,
     Generation, INodeNo, KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData,
-    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, SetAttr, WriteFlags,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, RequestId, SetAttr,
+    WriteFlags,
 };
 
-use super::files::{Content, Files, inode_of, name_of};
+use super::{
+    files::{Content, inode_of, name_of},
+    requests::Requests,
+};
 
 /// Attributes never change, and the kernel is told when a name goes.
 const FOREVER: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -27,17 +30,13 @@ const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// Read-ahead counts against this limit, which all VMs share.
 const MAX_BACKGROUND_REQUESTS: u16 = 1024;
 
-thread_local! {
-    static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
-
-pub struct Directory(pub Arc<Files>);
+pub struct Directory(pub Arc<Requests>);
 
 impl Directory {
     fn attributes(&self, ino: INodeNo) -> Result<FileAttr, Errno> {
-        let (kind, perm, size) = match self.0.content(ino) {
+        let (kind, perm, size) = match self.0.files.content(ino) {
             Some(Content::Disk(disk)) => (FileType::RegularFile, 0o600, disk.size()),
-            Some(Content::Memory { size, .. }) => (FileType::RegularFile, 0o400, size),
+            Some(Content::Memory(memory)) => (FileType::RegularFile, 0o400, memory.size),
             None if ino == INodeNo::ROOT => (FileType::Directory, 0o711, 0),
             None => return Err(Errno::ENOENT),
         };
@@ -62,24 +61,16 @@ impl Directory {
     }
 
     fn admit(&self, request: &Request, ino: INodeNo, writing: bool) -> Result<FopenFlags, Errno> {
-        let content = self.0.content(ino).ok_or(Errno::ENOENT)?;
-        if !request.uid().is_some_and(|uid| uid == 0 || self.0.is_granted(ino, uid)) {
+        let content = self.0.files.content(ino).ok_or(Errno::ENOENT)?;
+        if !request.uid().is_some_and(|uid| uid == 0 || self.0.files.is_granted(ino, uid)) {
             return Err(Errno::EACCES);
         }
         match content {
             Content::Disk(_) => Ok(FopenFlags::FOPEN_DIRECT_IO),
             // A shared mapping would change the cached pages of every other VM.
-            Content::Memory { .. } if writing => Err(Errno::EACCES),
-            Content::Memory { .. } => Ok(FopenFlags::FOPEN_KEEP_CACHE),
+            Content::Memory(_) if writing => Err(Errno::EACCES),
+            Content::Memory(_) => Ok(FopenFlags::FOPEN_KEEP_CACHE),
         }
-    }
-
-    fn change(&self, ino: INodeNo, how: impl FnOnce(&Disk) -> io::Result<()>) -> Result<(), Errno> {
-        let Some(Content::Disk(disk)) = self.0.content(ino) else { return Err(Errno::EIO) };
-        how(&disk).map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidInput | io::ErrorKind::StorageFull => Errno::ENOSPC,
-            _ => failed(&error),
-        })
     }
 }
 
@@ -90,6 +81,11 @@ impl Filesystem for Directory {
         let _ = config.set_max_write(MAX_REQUEST_BYTES);
         let _ = config.set_max_background(MAX_BACKGROUND_REQUESTS);
         let _ = config.add_capabilities(fuser::InitFlags::FUSE_PARALLEL_DIROPS);
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, id: RequestId) -> Result<(), Errno> {
+        self.0.interrupt(id);
         Ok(())
     }
 
@@ -142,7 +138,7 @@ impl Filesystem for Directory {
         after: u64,
         mut reply: ReplyDirectory,
     ) {
-        let mut inodes = self.0.inodes();
+        let mut inodes = self.0.files.inodes();
         inodes.sort_unstable_by_key(|inode| inode.0);
         for inode in inodes.into_iter().filter(|inode| inode.0 > after) {
             if reply.add(inode, inode.0, FileType::RegularFile, name_of(inode)) {
@@ -161,7 +157,7 @@ impl Filesystem for Directory {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -170,28 +166,12 @@ impl Filesystem for Directory {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let Some(content) = self.0.content(ino) else { return reply.error(Errno::EIO) };
-        let offset = offset.min(content.size());
-        let length = (content.size() - offset).min(size.into()) as usize;
-        BUFFER.with_borrow_mut(|buffer| {
-            if buffer.len() < length {
-                *buffer = vec![0; length];
-            }
-            let data = &mut buffer[..length];
-            let read = match content {
-                Content::Disk(disk) => disk.read(offset, data),
-                Content::Memory { stack, .. } => stack.read(offset, data),
-            };
-            match read {
-                Ok(()) => reply.data(data),
-                Err(error) => reply.error(failed(&error)),
-            }
-        });
+        self.0.read(request.request_id(), ino, offset, size, reply);
     }
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -201,15 +181,23 @@ impl Filesystem for Directory {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match self.change(ino, |disk| disk.write(offset, data)) {
-            Ok(()) => reply.written(data.len() as u32),
+        let length = data.len() as u32;
+        let done = move |outcome| match outcome {
+            Ok(()) => reply.written(length),
             Err(errno) => reply.error(errno),
-        }
+        };
+        self.0.change(
+            request.request_id(),
+            ino,
+            data,
+            move |disk, data| disk.write(offset, data),
+            done,
+        );
     }
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -221,7 +209,14 @@ impl Filesystem for Directory {
         if !mode.intersects(zeroing) {
             return reply.error(Errno::EOPNOTSUPP);
         }
-        answer(reply, self.change(ino, |disk| disk.zero(offset, length)));
+        let done = |outcome| answer(reply, outcome);
+        self.0.change(
+            request.request_id(),
+            ino,
+            &[],
+            move |disk, _| disk.zero(offset, length),
+            done,
+        );
     }
 
     /// Every write has reached the layer by the time it returns, and durability is Upload's job.
@@ -236,9 +231,4 @@ fn answer(reply: ReplyEmpty, outcome: Result<(), Errno>) {
         Ok(()) => reply.ok(),
         Err(errno) => reply.error(errno),
     }
-}
-
-fn failed(error: &io::Error) -> Errno {
-    crate::report_io_error(error);
-    Errno::EIO
 }

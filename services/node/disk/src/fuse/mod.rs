@@ -2,6 +2,7 @@
 
 mod files;
 mod filesystem;
+mod requests;
 
 use std::{
     fs::{self, OpenOptions},
@@ -15,7 +16,7 @@ use std::{
 use fuser::{BackgroundSession, Session, SessionACL};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
-pub use self::files::{Files, Grant};
+pub use self::files::{Content, Files, Grant, Memory};
 use self::filesystem::Directory;
 
 /// Unmounts when dropped.
@@ -44,7 +45,7 @@ impl Mount {
         // Threads wait for the host's disk, so there are more of them than cores.
         config.n_threads = Some((2 * thread::available_parallelism()?.get()).clamp(4, 32));
         config.clone_fd = true;
-        let directory = Directory(files.clone());
+        let directory = Directory(requests::Requests::new(files.clone()));
         let session = Session::from_fd(directory, device.into(), SessionACL::All, config)?;
         files.notify_through(session.notifier());
         mounted.session = Some(session.spawn()?);

@@ -10,8 +10,11 @@ use libublk::{
 };
 use parking_lot::RwLock;
 
+use crate::patience::outlast_outage;
+
 const SECTOR_BYTES: u64 = 512;
 
+#[derive(Clone)]
 pub enum Backing {
     Blank,
     Disk(Arc<Disk>),
@@ -32,7 +35,12 @@ fn try_serve(id: u16, device: &UblkDev, backing: &RwLock<Backing>) -> Result<(),
     let queue = queue.submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers)))?;
     queue.wait_and_handle_io(|queue, tag, _| {
         let buffer = buffers[usize::from(tag)].as_mut_slice();
-        let result = match handle(queue.get_iod(tag), buffer, &backing.read()) {
+        let attempt = || {
+            // A copy, so that a detach need not wait for a fetch.
+            let backing = backing.read().clone();
+            handle(queue.get_iod(tag), buffer, &backing)
+        };
+        let result = match outlast_outage(attempt) {
             Ok(bytes) => bytes as i32,
             Err(error) => {
                 crate::report_io_error(&error);

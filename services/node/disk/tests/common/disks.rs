@@ -3,6 +3,7 @@
 use std::{
     io::{Seek, SeekFrom},
     process::Command,
+    sync::atomic::Ordering::SeqCst,
 };
 
 use nix::fcntl::{FallocateFlags, fallocate};
@@ -86,6 +87,27 @@ fn generations_of_writes_and_discards_match_a_flat_file() {
     node.upload(&stacks).unwrap();
     let elsewhere = Node::with_store(node.store.clone());
     assert!(elsewhere.attach(&stacks).read(0, model.len()) == model);
+}
+
+#[test]
+fn reads_and_partial_writes_wait_for_storage_to_come_back() {
+    let origin = Node::start();
+    let volume = origin.attach(&Stacks::default());
+    volume.write(0, &vec![7; 2 << 20]);
+    let stacks = origin.seal(&volume);
+    origin.upload(&stacks).unwrap();
+    let node = Node::with_store(origin.store.clone());
+    let volume = node.attach(&stacks);
+
+    node.store.down.store(true, SeqCst);
+    let before = node.store.count("read");
+    thread::scope(|scope| {
+        scope.spawn(|| volume.write(1_000_000, b"!"));
+        scope.spawn(|| assert_eq!(volume.read(1_500_000, 1), [7]));
+        eventually("they have tried again", || node.store.count("read") > before + 4);
+        node.store.down.store(false, SeqCst);
+    });
+    assert_eq!(volume.read(999_999, 3), [7, b'!', 7]);
 }
 
 #[test]

@@ -35,11 +35,14 @@ pub const PAGE: u64 = 4096;
 pub const DISK_BYTES: u64 = 32 << 20;
 pub const MEMORY_BYTES: u64 = 8 << 20;
 pub const UID: u32 = 70_001;
+const CACHE_BYTES: u64 = 1 << 30;
 const NONE: Option<&str> = None;
 
 pub struct Node {
     pub runtime: Runtime,
     pub store: Arc<Store>,
+    /// For the next start.
+    pub cache_bytes: u64,
     server: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
     link: Option<Link>,
     root: TempDir,
@@ -63,8 +66,14 @@ impl Node {
         mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
         let root = tempfile::tempdir().unwrap();
         fs::set_permissions(&root, fs::Permissions::from_mode(0o755)).unwrap();
-        let mut node =
-            Self { runtime: Runtime::new().unwrap(), store, server: None, link: None, root };
+        let mut node = Self {
+            runtime: Runtime::new().unwrap(),
+            store,
+            cache_bytes: CACHE_BYTES,
+            server: None,
+            link: None,
+            root,
+        };
         fs::create_dir(node.path("tmpfs")).unwrap();
         let tmpfs = Some("tmpfs");
         mount(tmpfs, &node.path("tmpfs"), tmpfs, MsFlags::empty(), NONE).unwrap();
@@ -77,7 +86,7 @@ impl Node {
     }
 
     pub fn config(&self) -> Config {
-        config(self.root.path(), self.store.clone())
+        Config { cache_bytes: self.cache_bytes, ..config(self.root.path(), self.store.clone()) }
     }
 
     pub fn restart(&mut self) {
@@ -209,6 +218,7 @@ fn config(root: &Path, store: Arc<Store>) -> Config {
         socket: root.join("socket"),
         mount: root.join("files"),
         cache: root.join("cache"),
+        cache_bytes: CACHE_BYTES,
         layer_store: Link::new(LayerStoreServer::from_arc(store)),
         front_end: crate::FRONT_END,
     }

@@ -63,11 +63,15 @@ impl LayerStore for Store {
     async fn read(&self, request: Request<ReadLayerRequest>) -> Result<Response<Self::ReadStream>> {
         self.enter("read")?;
         let layers = self.layers.lock();
-        let layer = layers.get(&request.get_ref().layer_id);
-        let chunks = layer.ok_or(Reason::DataLost.error("not stored"))?.chunks(CHUNK_BYTES);
-        let chunks = chunks
-            .map(|chunk| Ok(LayerChunk { data: Bytes::copy_from_slice(chunk), layer_size: 0 }));
-        Ok(Response::new(futures::stream::iter(Vec::from_iter(chunks)).boxed()))
+        let ReadLayerRequest { layer_id, offset, length } = request.into_inner();
+        let layer = layers.get(&layer_id).ok_or(Reason::DataLost.error("not stored"))?;
+        let rest = layer.get(offset as usize..).unwrap_or_default();
+        let range = &rest[..rest.len().min(length.unwrap_or(u64::MAX) as usize)];
+        let first = LayerChunk { layer_size: layer.len() as u64, data: Bytes::new() };
+        let chunks = range.chunks(CHUNK_BYTES / 3).map(Bytes::copy_from_slice);
+        let chunks =
+            [first].into_iter().chain(chunks.map(|data| LayerChunk { data, layer_size: 0 }));
+        Ok(Response::new(futures::stream::iter(Vec::from_iter(chunks.map(Ok))).boxed()))
     }
 
     async fn unreachable(&self, _: Request<LayerIds>) -> Result<Response<LayerIds>> {

@@ -5,22 +5,15 @@ use coppice_proto::{Reason, ids, internal::Stacks};
 use futures::future::try_join_all;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
-use crate::{assert_fails, assert_is_snapshot, common::*, snapshot};
-
-/// A node with an empty cache, and a snapshot that is only in its store.
-fn cold_node() -> (Node, Stacks) {
-    let origin = Node::start();
-    let stacks = snapshot(&origin);
-    origin.upload(&stacks).unwrap();
-    (Node::with_store(origin.store.clone()), stacks)
-}
+use crate::{assert_fails, assert_is_snapshot, cold_node, common::*, snapshot};
 
 #[test]
-fn a_hundred_attaches_at_once_fetch_each_layer_once() {
+fn a_hundred_attaches_at_once_fetch_each_index_once() {
     let (node, stacks) = cold_node();
     let attaching = try_join_all((0..100).map(|_| node.attaching(request(&stacks))));
     let volumes = node.runtime.block_on(attaching).unwrap();
-    assert_eq!(node.store.count("read"), 3);
+    // The disk layer has its header and its index in different pieces.
+    assert_eq!(node.store.count("read"), 3 + 1);
     assert!(volumes.iter().all(|volume| volume.memory == volumes[0].memory));
     assert_is_snapshot(&volumes[99]);
 }
@@ -57,7 +50,7 @@ fn transfers_fail_while_the_store_is_down_and_work_afterwards() {
 fn a_lost_or_damaged_layer_is_reported_by_name() {
     let (node, stacks) = cold_node();
     let id = &stacks.disk[0];
-    node.store.layers.lock().get_mut(id).unwrap()[10_000] ^= 1;
+    node.store.layers.lock().get_mut(id).unwrap().truncate(10_000);
     assert_fails(node.try_attach(request(&stacks)), Reason::DataLost, id);
     node.store.layers.lock().remove(id);
     assert_fails(node.try_attach(request(&stacks)), Reason::DataLost, id);
@@ -84,13 +77,14 @@ fn sealed_layers_survive_a_restart_and_nothing_else_does() {
 
 #[test]
 fn a_damaged_cached_layer_is_fetched_again() {
-    let (mut node, stacks) = cold_node();
-    node.attach(&stacks);
+    let mut node = Node::start();
+    let stacks = snapshot(&node);
+    node.upload(&stacks).unwrap();
     node.stop();
     nix::unistd::truncate(&node.path("cache/layers").join(&stacks.disk[0]), 100_000).unwrap();
     node.restart();
     assert_is_snapshot(&node.attach(&stacks));
-    assert_eq!(node.store.count("read"), 3 + 1);
+    assert_eq!(node.list("cache/layers").len(), 2);
 }
 
 #[test]

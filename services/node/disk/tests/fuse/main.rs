@@ -5,20 +5,31 @@ mod cache;
 #[path = "../common/mod.rs"]
 mod common;
 mod memory;
+mod merging;
+mod remote;
 mod requests;
 
+use common::Node;
 use coppice_proto::{Reason, internal::Stacks};
 
 const FRONT_END: coppice_disk::FrontEnd = coppice_disk::FrontEnd::Fuse;
 
 /// A detached volume's stacks, with one layer of each kind.
-fn snapshot(node: &common::Node) -> Stacks {
+fn snapshot(node: &Node) -> Stacks {
     let volume = node.attach(&Stacks::default());
     volume.write(0, &vec![7; 600_000]);
     let diff = node.diff("tmpfs", &[(3, 9)]);
     let stacks = node.capture(&volume, &[&diff], b"devices").unwrap().stacks.unwrap();
     node.detach(&volume);
     stacks
+}
+
+/// A node with an empty cache, and a snapshot that is only in its store.
+fn cold_node() -> (Node, Stacks) {
+    let origin = Node::start();
+    let stacks = snapshot(&origin);
+    origin.upload(&stacks).unwrap();
+    (Node::with_store(origin.store.clone()), stacks)
 }
 
 #[track_caller]
