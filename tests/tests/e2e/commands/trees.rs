@@ -58,6 +58,8 @@ async fn a_signal_reaches_the_whole_tree_and_the_output_is_kept() {
 #[tokio::test]
 async fn a_timeout_ends_the_whole_tree_and_keeps_the_output() {
     let sandbox = sandbox().await;
+    // Brings the programs into memory, so that even a slow machine starts them within the limit.
+    sandbox.sh("setsid -w sleep 0").await;
     let command = Command::script(format!("echo early; {TREE}")).timeout(Duration::from_secs(5));
     let output = sandbox.exec(command).await.unwrap();
     assert_eq!(ending(output.exit), (Outcome::TimedOut, 137, 9));
