@@ -4,13 +4,12 @@ mod builds;
 mod data_path;
 mod e2b;
 mod lifecycle;
-mod report;
-mod samples;
 
 use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Parser, ValueEnum};
+use coppice_bench::{report, samples};
 use coppice_client::{Client, Sandbox, time, v1};
 
 use crate::{report::Report, samples::Sampler};

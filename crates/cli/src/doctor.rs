@@ -41,6 +41,9 @@ pub async fn run() -> Result<i32> {
                 machine, unset it to use client.env, whose key coppiced renews when it starts";
             return failed("key", error, remedy);
         }
+        Err(error @ Error::Settings(_)) => {
+            return failed("settings", error, "correct it, or run `eval \"$(coppice env)\"`");
+        }
         Err(error @ Error::Server { .. }) => return failed("server", error, READ_THE_LOG),
         Err(error) => {
             let remedy = "check that COPPICE_URL is coppiced's --listen address, not an E2B one";

@@ -81,7 +81,7 @@ impl Exec {
         };
         let failure = tokio::select! {
             relayed = &mut relay => match relayed {
-                Ok(exit) => return Ok(report(exit)),
+                Ok(code) => return Ok(code),
                 Err(error) => error,
             },
             Err(error) = feed => error.context("passing on standard input"),
@@ -99,18 +99,24 @@ impl Exec {
     }
 }
 
-async fn relay(mut execution: Execution) -> Result<v1::Exit> {
-    let (mut stdout, mut stderr) = (io::stdout(), io::stderr());
+/// Passes the output on, and returns the code to exit with.
+async fn relay(mut execution: Execution) -> Result<i32> {
+    let (mut stdout, mut stderr, mut whole) = (io::stdout(), io::stderr(), true);
     loop {
         match execution.next().await? {
-            Event::Stdout(output) => show(output, "stdout", &mut stdout).await?,
-            Event::Stderr(output) => show(output, "stderr", &mut stderr).await?,
-            Event::Exit(exit) => return Ok(exit),
+            Event::Stdout(output) => whole &= show(output, "stdout", &mut stdout).await?,
+            Event::Stderr(output) => whole &= show(output, "stderr", &mut stderr).await?,
+            Event::Exit(exit) => {
+                // A copy with a hole in it must not look like a good one.
+                let code = report(exit);
+                return Ok(if code == 0 && !whole { OWN_FAILURE } else { code });
+            }
         }
     }
 }
 
-async fn show(output: v1::Output, name: &str, to: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
+/// Returns false if there is a gap before this output.
+async fn show(output: v1::Output, name: &str, to: &mut (impl AsyncWrite + Unpin)) -> Result<bool> {
     if output.skipped > 0 {
         text::note(format_args!("{} bytes of {name} were dropped unread", output.skipped));
     }
@@ -118,7 +124,8 @@ async fn show(output: v1::Output, name: &str, to: &mut (impl AsyncWrite + Unpin)
         to.write_all(&output.data).await?;
         to.flush().await
     };
-    written.await.with_context(|| format!("writing to {name}"))
+    written.await.with_context(|| format!("writing to {name}"))?;
+    Ok(output.skipped == 0)
 }
 
 /// Says what the code alone does not, and returns the code to exit with.

@@ -1,10 +1,15 @@
 //! The life of a sandbox.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use futures::{StreamExt, stream::BoxStream};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 
-use crate::{Client, Error, Result, time, v1};
+use crate::{Client, Error, Reason, Result, time, v1};
+
+const DELETES_AT_ONCE: usize = 32;
 
 /// A handle: dropping it leaves the sandbox as it is.
 #[derive(Clone, Debug)]
@@ -61,6 +66,23 @@ impl Client {
             }
             filter.page_token = page.next_page_token;
         }
+    }
+
+    /// Deletes every sandbox that has all these labels, which children inherit. No labels match
+    /// nothing. One failure does not stop the rest.
+    pub async fn delete_labelled(&self, labels: BTreeMap<String, String>) -> Result<()> {
+        if labels.is_empty() {
+            return Ok(());
+        }
+        let found = self.list_with(v1::ListSandboxesRequest { labels, ..<_>::default() }).await?;
+        let deletions = stream::iter(found).map(|found| async move {
+            match self.sandbox(found.id).delete().await {
+                Err(error) if error.reason() == Some(Reason::SandboxNotFound) => Ok(()),
+                deleted => deleted,
+            }
+        });
+        let deleted: Vec<_> = deletions.buffer_unordered(DELETES_AT_ONCE).collect().await;
+        deleted.into_iter().collect()
     }
 }
 

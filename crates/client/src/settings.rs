@@ -92,7 +92,8 @@ impl ClientEnv {
         if text.len() > LARGEST_FILE {
             return Err(problem(format!("larger than {} KiB", LARGEST_FILE >> 10)));
         }
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let lines = text.split(['\n', '\r']).map(str::trim).zip(1..);
         let variables = lines
             .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
             // The line itself stays out of the message, as it may hold the key.
@@ -104,18 +105,25 @@ impl ClientEnv {
     }
 }
 
-/// Values are literal: nothing is expanded, and one pair of quotes around the whole is dropped.
+/// Nothing is expanded. A value may be quoted, and ` #` outside quotes begins a comment.
 fn assignment(line: &str) -> Option<(String, String)> {
     let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
     let (name, value) = (name.trim(), value.trim());
     let value = match value.chars().next() {
-        Some(quote @ ('"' | '\'')) => value[1..].strip_suffix(quote)?,
-        _ => value,
+        Some(quote @ ('"' | '\'')) => {
+            let (quoted, rest) = value[1..].split_once(quote)?;
+            uncommented(rest).is_empty().then_some(quoted)?
+        }
+        _ => uncommented(value),
     };
     let valid = name.starts_with(|first: char| !first.is_ascii_digit())
         && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
         && !value.contains(char::is_control);
     valid.then(|| (name.into(), value.into()))
+}
+
+fn uncommented(text: &str) -> &str {
+    text.split_once(" #").map_or(text, |(before, _)| before).trim_end()
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Error {
@@ -165,6 +173,7 @@ mod tests {
         for file in [
             "\u{feff}COPPICE_URL=http://local:1\r\n\r\nCOPPICE_API_KEY=secret",
             "# mine\n  COPPICE_URL = \"http://local:1\" \nexport COPPICE_API_KEY='secret'\n\n",
+            "COPPICE_URL=http://local:1  # checked\rCOPPICE_API_KEY='secret' # it's new\r",
             "COPPICE_URL=http://old:1\nCOPPICE_API_KEY=secret\nCOPPICE_URL=http://local:1\n",
         ] {
             assert_eq!(resolve(None, None, file).unwrap(), "http://local:1 secret");
@@ -173,7 +182,7 @@ mod tests {
 
     #[test]
     fn a_bad_line_is_named_by_number_and_not_shown() {
-        for line in ["secret", "KEY=\"secret", "A;B=secret", "=secret", "A=secret\rB=c"] {
+        for line in ["secret", "KEY=\"secret", "A;B=secret", "=secret", "A='a'secret"] {
             let error = resolve(None, None, &format!("{LOCAL}{line}")).unwrap_err();
             assert_eq!(error, "client.env: line 3 is not NAME=value");
         }

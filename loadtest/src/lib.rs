@@ -1,0 +1,4 @@
+//! What the benchmarks share. `docs/benchmarks.md` gives their method.
+
+pub mod report;
+pub mod samples;
