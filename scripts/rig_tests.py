@@ -19,6 +19,25 @@ RIG = Path(__file__).with_name("rig")
 TESTS_PER_RIG = 10
 SECONDS_PER_RIG = 480
 ATTEMPTS = 3
+# The rig is too slow for every end-to-end test. Without a filter it runs those that depend most on
+# the hypervisor or the disk's front end.
+E2E_IN_THE_RIG = [
+    "commands::a_command_gives_back_its_raw_bytes",
+    "discovery::the_node",
+    "errors::",
+    "fork::a_child_cannot_reach",
+    "fork::a_running_command",
+    "fork::children_",
+    "fork::twenty_generations",
+    "lifetime::a_guest_that_panics",
+    "pause::a_disk_only_pause",
+    "pause::after_a_pause",
+    "ports::a_child_loses",
+    "races::",
+    "restart::a_killed_server",
+    "restart::a_paused_sandbox",
+    "snapshots::the_fiftieth_layer",
+]
 RIG_FAILURES = {124: "the rig ran past its deadline", 125: "the rig died"}
 # With one thread, libtest prints a test's name when it begins and the verdict when it ends.
 PROGRESS = re.compile(r"^test (\S+) \.\.\. (ok$)?", re.MULTILINE)
@@ -40,9 +59,11 @@ def in_rig(command: list[str], directory: Path, **settings: str) -> tuple[int, s
         errors="replace",
     ) as rig:
         assert rig.stdout
-        lines = []
+        lines, shown = [], time.monotonic()
         for line in rig.stdout:
-            print(line.rstrip("\n"), flush=True)
+            took = f" ({time.monotonic() - shown:.0f} s)" if PROGRESS.match(line) else ""
+            print(line.rstrip("\n") + took, flush=True)
+            shown = time.monotonic()
             lines.append(line)
     return rig.returncode, "".join(lines)
 
@@ -67,6 +88,15 @@ def list_tests(program: str, filters: list[str]) -> list[str]:
     command = [program, "--list", "--format=terse", "--skip=heavy::", *filters]
     listing = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return [line.removesuffix(": test") for line in listing.splitlines()]
+
+
+def choose_tests(target: str, program: str, filters: list[str]) -> list[str]:
+    if filters or target != "e2e":
+        return list_tests(program, filters)
+    for wanted in E2E_IN_THE_RIG:
+        if not list_tests(program, [wanted]):
+            sys.exit(f"E2E_IN_THE_RIG names {wanted}, which matches no test")
+    return list_tests(program, E2E_IN_THE_RIG)
 
 
 def run_tests(program: str, directory: Path, tests: list[str], disk: Path) -> Counter[str]:
@@ -98,7 +128,7 @@ def main() -> int:
     failures: Counter[str] = Counter()
     for line in sys.stdin.read().splitlines():
         target, directory, program = line.split("\t")
-        tests = list_tests(program, filters)
+        tests = choose_tests(target, program, filters)
         say(f"Testing in the rig: {target} ({len(tests)} tests)")
         total += len(tests)
         for name, count in run_tests(program, Path(directory), tests, disk).items():
