@@ -16,11 +16,12 @@ URL = os.environ["E2B_API_URL"]
 MIB = 1 << 20
 # Generous, since guests may be emulated on a busy machine.
 PATIENCE = 180
+web = httpx.Client(timeout=PATIENCE)
 
 
 def api(method, path, *, key=os.environ["E2B_API_KEY"], headers=None, **options):
     headers = {"X-API-Key": key} | (headers or {})
-    return httpx.request(method, URL + path, headers=headers, timeout=PATIENCE, **options)
+    return web.request(method, URL + path, headers=headers, **options)
 
 
 def envd_headers(sandbox):
@@ -30,7 +31,7 @@ def envd_headers(sandbox):
 
 def envd(sandbox, method, path, *, headers=None, **options):
     headers = envd_headers(sandbox) | (headers or {})
-    return httpx.request(method, URL + path, headers=headers, timeout=PATIENCE, **options)
+    return web.request(method, URL + path, headers=headers, **options)
 
 
 @contextlib.contextmanager
@@ -40,7 +41,7 @@ def start_unread(sandbox, script, headers=None):
     headers = envd_headers(sandbox) | {"Content-Type": "application/connect+json"} | (headers or {})
     frame = struct.pack(">BI", 0, len(body)) + body
     url = f"{URL}/process.Process/Start"
-    with httpx.stream("POST", url, headers=headers, content=frame, timeout=PATIENCE) as response:
+    with web.stream("POST", url, headers=headers, content=frame) as response:
         assert response.status_code == 200
         yield response
 

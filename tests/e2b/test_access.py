@@ -2,13 +2,13 @@
 
 import os
 import re
+import socket
 import subprocess
 import uuid
 
-import httpx
 import pytest
 from e2b import AuthenticationException, Sandbox
-from support import URL, api, envd_headers
+from support import URL, api, envd_headers, web
 
 
 def coppice(*arguments):
@@ -23,7 +23,7 @@ def new_key():
 
 
 def test_a_missing_wrong_or_revoked_key_is_refused():
-    assert httpx.get(f"{URL}/v2/sandboxes").status_code == 401
+    assert web.get(f"{URL}/v2/sandboxes").status_code == 401
     with pytest.raises(AuthenticationException):
         Sandbox.create(api_key="e2b_" + "0" * 40)
     key_id, key = new_key()
@@ -63,18 +63,27 @@ def test_only_a_sandboxs_own_token_opens_it(sandbox):
     child.kill()
     nameless = {"E2b-Sandbox-Id": sandbox.sandbox_id}
     for headers in [nameless, childs | nameless, nameless | {"X-Access-Token": ""}]:
-        assert httpx.get(f"{URL}/files?path=/etc/hostname", headers=headers).status_code == 401
-        assert httpx.get(f"{URL}/envs", headers=headers).status_code == 401
-        listing = httpx.post(f"{URL}/process.Process/List", headers=headers, json={})
+        assert web.get(f"{URL}/files?path=/etc/hostname", headers=headers).status_code == 401
+        assert web.get(f"{URL}/envs", headers=headers).status_code == 401
+        listing = web.post(f"{URL}/process.Process/List", headers=headers, json={})
         assert listing.status_code == 401
-    assert httpx.get(f"{URL}/envs", headers=own).json()["FROM_CREATE"] == "yes"
-    assert httpx.get(f"{URL}/health", headers=nameless).status_code == 204
+    assert web.get(f"{URL}/envs", headers=own).json()["FROM_CREATE"] == "yes"
+    assert web.get(f"{URL}/health", headers=nameless).status_code == 204
 
 
 def test_a_signed_url_grants_what_was_signed_until_it_expires(sandbox):
     url = sandbox.download_url("/etc/hostname")
-    assert httpx.get(url).status_code == 200
-    assert httpx.get(url.replace("hostname", "shadow")).status_code == 401
-    assert httpx.post(url, files={"file": b"x"}).status_code == 401
-    expired = httpx.get(sandbox.download_url("/etc/hostname", use_signature_expiration=-60))
+    assert web.get(url).status_code == 200
+    assert web.get(url.replace("hostname", "shadow")).status_code == 401
+    assert web.post(url, files={"file": b"x"}).status_code == 401
+    expired = web.get(sandbox.download_url("/etc/hostname", use_signature_expiration=-60))
     assert expired.json() == {"code": 401, "message": "signature is already expired"}
+
+
+def test_a_connection_outlives_a_request_refused_before_its_body_came():
+    with socket.create_connection(("127.0.0.1", int(URL.rpartition(":")[2]))) as connection:
+        answers = connection.makefile("rb")
+        connection.sendall(b"POST /v2/sandboxes HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n")
+        assert b" 401 " in answers.readline()
+        connection.sendall(b"{}GET /health HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n")
+        assert b"HTTP/1.1 204 " in answers.read()

@@ -2,7 +2,6 @@
 
 import io
 
-import httpx
 import pytest
 from e2b import (
     AuthenticationException,
@@ -18,7 +17,7 @@ from e2b import (
     SandboxState,
     TimeoutException,
 )
-from support import PATIENCE, eventually, sh
+from support import PATIENCE, eventually, sh, web
 
 
 def test_a_command_has_its_user_directory_and_environment(sandbox):
@@ -101,8 +100,8 @@ def test_a_watch_has_seen_a_write_once_that_returns(sandbox, directory):
 
 def test_signed_urls_upload_and_download_without_any_header(sandbox, directory):
     path = f"{directory}/signed file"
-    httpx.post(sandbox.upload_url(path), files={"file": b"signed"}).raise_for_status()
-    assert httpx.get(sandbox.download_url(path, "root", 600)).content == b"signed"
+    web.post(sandbox.upload_url(path), files={"file": b"signed"}).raise_for_status()
+    assert web.get(sandbox.download_url(path, "root", 600)).content == b"signed"
 
 
 def test_metrics_describe_the_guest(sandbox):

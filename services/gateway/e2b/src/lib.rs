@@ -6,6 +6,7 @@
 
 mod config;
 mod control;
+mod drain;
 mod envd;
 mod error;
 mod front;

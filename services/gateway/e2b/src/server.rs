@@ -10,7 +10,6 @@ use std::{
     time::Duration,
 };
 
-use axum::body::Body;
 use coppice_gateway::Gateway;
 use hyper::{
     body::Incoming,
@@ -29,7 +28,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Config,
+    Config, drain,
     front::{Front, Peer},
     tls::{self, TlsError},
 };
@@ -159,7 +158,7 @@ impl Connection {
         let Self { front, peer, stop } = self;
         let service = service_fn(move |request: http::Request<Incoming>| {
             let (front, peer) = (front.clone(), peer.clone());
-            async move { Ok::<_, Infallible>(front.serve(request.map(Body::new), peer).await) }
+            async move { Ok::<_, Infallible>(front.serve(request.map(drain::on_drop), peer).await) }
         });
         // The two kinds of connection share no trait.
         macro_rules! drive {

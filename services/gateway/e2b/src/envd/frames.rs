@@ -40,7 +40,7 @@ fn frame(flags: u8, json: &[u8]) -> Bytes {
     frame.freeze()
 }
 
-pub type BodyReader = StreamReader<MapErr<BodyDataStream, fn(axum::Error) -> io::Error>, Bytes>;
+type BodyReader = StreamReader<MapErr<BodyDataStream, fn(axum::Error) -> io::Error>, Bytes>;
 
 pub fn reader(body: Body) -> BodyReader {
     StreamReader::new(body.into_data_stream().map_err(io::Error::other as _))

@@ -1,6 +1,6 @@
 //! `POST /files`: one raw file or several in a form, either of them perhaps gzipped.
 
-use std::{pin::pin, time::Duration};
+use std::pin::pin;
 
 use async_compression::tokio::bufread::GzipDecoder;
 use axum::{Extension, Json, body::Body};
@@ -16,7 +16,7 @@ use super::{
     Guest,
     access::FileQuery,
     entry::{self, METADATA_PREFIX},
-    frames::{self, BodyReader},
+    frames,
     multipart::Form,
 };
 use crate::{
@@ -26,7 +26,6 @@ use crate::{
 
 const MAX_FILES: usize = 10_000;
 const MAX_METADATA_BYTES: usize = 4096;
-const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 
 pub async fn upload(
     Extension(guest): Extension<Guest>,
@@ -34,28 +33,16 @@ pub async fn upload(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Vec<Value>>> {
-    let mut body = frames::reader(body);
-    let written = write_all(&guest, query, &headers, &mut body).await;
-    // A client that is cut off while it sends sees a reset, and not why its upload failed.
-    let _ = tokio::time::timeout(DRAIN_LIMIT, io::copy_buf(&mut body, &mut io::sink())).await;
-    written.map(Json)
-}
-
-async fn write_all(
-    guest: &Guest,
-    query: FileQuery,
-    headers: &HeaderMap,
-    body: &mut BodyReader,
-) -> Result<Vec<Value>> {
+    let body = frames::reader(body);
     let file = WriteFileRequest {
         sandbox_id: guest.id(),
         path: query.path,
         user: query.username,
-        attributes: metadata(headers)?,
+        attributes: metadata(&headers)?,
         ..Default::default()
     };
     let body: Box<dyn AsyncRead + Send + Unpin> =
-        match wire::header(headers, header::CONTENT_ENCODING) {
+        match wire::header(&headers, header::CONTENT_ENCODING) {
             None | Some("identity") => Box::new(body),
             Some("gzip") => {
                 let mut decoder = GzipDecoder::new(body);
@@ -66,16 +53,17 @@ async fn write_all(
                 return Err(HttpError::unsupported(&format!("Content-Encoding: {other}")));
             }
         };
-    match wire::media_type(headers).as_str() {
+    let written = match wire::media_type(&headers).as_str() {
         "multipart/form-data" => {
-            let content_type = wire::header(headers, header::CONTENT_TYPE).unwrap_or_default();
-            write_form(guest, file, Form::new(body, content_type).map_err(wire::unreadable)?).await
+            let content_type = wire::header(&headers, header::CONTENT_TYPE).unwrap_or_default();
+            write_form(&guest, file, Form::new(body, content_type).map_err(wire::unreadable)?).await
         }
         "application/octet-stream" | "" => {
-            Ok(vec![write(guest, file, ReaderStream::with_capacity(body, CHUNK_BYTES)).await?])
+            Ok(vec![write(&guest, file, ReaderStream::with_capacity(body, CHUNK_BYTES)).await?])
         }
         other => Err(HttpError::unsupported(&format!("Content-Type: {other}"))),
-    }
+    };
+    written.map(Json)
 }
 
 async fn write_form(
