@@ -1,5 +1,6 @@
 //! What a user of `coppiced` can rely on, checked on real VMs of either hypervisor.
 mod builds;
+mod cache;
 mod catalogue;
 mod cli;
 mod commands;
