@@ -23,8 +23,11 @@ demo: build ## fork a running sandbox into 16 rollouts
 serve: build ## run coppiced in the foreground; ARGS are its flags
 	exec target/release/coppiced $(ARGS)
 
-bench: build target/bench-python/installed ## time create, exec, snapshot and fork; ARGS are coppice-bench's flags
+bench: build target/bench-python/installed ## time create, exec, snapshot, fork and images; ARGS are coppice-bench's flags
 	scripts/with-coppiced coppice-bench --e2b-python target/bench-python/bin/python $(ARGS)
+	scripts/assets/registry
+	COPPICE_ASSETS=target/assets COPPICE_HYPERVISOR=$${COPPICE_HYPERVISOR:-auto} \
+		$(CARGO) run --locked --quiet -p coppice-bench --example images
 
 build: assets programs ## the programs in target/release, and all that they boot
 	scripts/assets/initramfs target/release/envd
@@ -76,6 +79,7 @@ test-packages:
 
 test-assets: test-packages assets target/rig-kernel/version
 	scripts/assets/for-tests
+	scripts/assets/registry
 
 # The cloud kernel lacks 9p, through which the rig sees the host's files.
 target/rig-kernel/version: | test-packages

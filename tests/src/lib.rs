@@ -19,8 +19,10 @@
 mod checks;
 mod footprint;
 mod guest;
+pub mod image;
 mod log;
 pub mod paths;
+pub mod registry;
 mod scratch;
 mod server;
 mod tenant;
@@ -29,5 +31,7 @@ mod watchdog;
 pub use checks::{PATIENCE, assert_fails, eventually};
 pub use footprint::{Footprint, Process};
 pub use guest::SandboxExt;
+pub use image::TestImage;
+pub use registry::Registry;
 pub use server::Server;
 pub use tenant::{Tenant, TestSandbox, sandbox, tenant};

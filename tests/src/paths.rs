@@ -28,7 +28,11 @@ pub fn hypervisor() -> String {
 
 /// Each hypervisor is tested with one front end, so that both of each are covered.
 pub fn disk_front_end() -> &'static str {
-    if hypervisor() == "firecracker" { "ublk" } else { "fuse" }
+    match hypervisor().as_str() {
+        "firecracker" => "ublk",
+        "qemu" => "fuse",
+        _ => "auto",
+    }
 }
 
 fn programs() -> PathBuf {

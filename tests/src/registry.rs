@@ -64,7 +64,7 @@ impl Registry {
         }
         fs::write(directory.join("config.yml"), config.to_string()).unwrap();
         let log = File::create(directory.join("log")).unwrap();
-        let mut command = Command::new(paths::assets().join("docker-registry"));
+        let mut command = Command::new(paths::root().join("target/test-assets/docker-registry"));
         command
             .arg("serve")
             .arg(directory.join("config.yml"))

@@ -17,9 +17,11 @@ use crate::{
 
 #[derive(Args)]
 pub struct Start {
-    /// A template name or snapshot id
-    #[arg(default_value = "base")]
-    template: String,
+    /// A template name or snapshot id [default: base]
+    template: Option<String>,
+    /// An OCI image instead, such as python:3.12. The login comes from Docker's config file
+    #[arg(long, conflicts_with = "template")]
+    image: Option<String>,
     #[command(flatten)]
     options: Options,
     #[command(flatten, next_help_heading = "Size (default: the template's)")]
@@ -29,10 +31,11 @@ pub struct Start {
 impl Start {
     pub async fn run(self, client: &Client) -> Result<()> {
         let request = v1::CreateRequest {
-            template: self.template,
+            template: self.template.unwrap_or_default(),
+            image: self.image.as_deref().map(coppice_client::image).transpose()?,
             resources: Some(self.size.into()),
             options: Some(self.options.into()),
-            idempotency_key: String::new(),
+            ..<_>::default()
         };
         Ok(text::line(client.create_with(request).await?.id())?)
     }

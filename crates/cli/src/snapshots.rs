@@ -1,11 +1,18 @@
 //! `snapshot` and `import`.
 
-use std::path::PathBuf;
+use std::{
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    thread,
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use coppice_client::{Client, Error, v1};
-use tokio::{fs::File, io};
+use tokio::{
+    fs::File,
+    io::{self, AsyncRead},
+};
 
 use crate::{
     arguments::{Size, for_each},
@@ -75,7 +82,7 @@ fn row(snapshot: v1::Snapshot) -> [String; 7] {
     ];
     [
         snapshot.id,
-        or_dash(snapshot.name),
+        or_dash(if snapshot.name.is_empty() { snapshot.image } else { snapshot.name }),
         or_dash(snapshot.sandbox_id),
         text::size(snapshot.resources),
         format!("{:.1} MiB", added / f64::from(1 << 20)),
@@ -86,11 +93,15 @@ fn row(snapshot: v1::Snapshot) -> [String; 7] {
 
 #[derive(Args)]
 pub struct Import {
-    /// A tar, plain or gzipped, such as `docker export` writes. `-` is standard input
+    /// A tar, plain or gzipped, such as `docker export` writes, or an OCI layout's directory.
+    /// `-` is standard input
     tar: PathBuf,
     /// The template's name. An earlier import of this name is replaced
     name: String,
-    /// Who runs commands unless they say [default: root]
+    /// The tar is an image, as `docker save` writes it or as an OCI layout
+    #[arg(long)]
+    image: bool,
+    /// Who runs commands unless they say [default: the image's user, or root]
     #[arg(short, long)]
     user: Option<String>,
     /// Let every tenant start from it. Needs an administrator's key
@@ -102,18 +113,38 @@ pub struct Import {
 
 impl Import {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let Self { tar, name, user, shared, size } = self;
-        let user = user.unwrap_or_default();
-        let options = v1::ImportOptions { name, user, shared, resources: Some(size.into()), ..Default::default() };
+        let Self { tar, name, image, user, shared, size } = self;
         let unreadable = || format!("cannot read {}", tar.display());
-        let imported = if tar.as_os_str() == "-" {
-            client.import(options, io::stdin()).await
+        let source: Box<dyn AsyncRead + Unpin> = if tar.as_os_str() == "-" {
+            Box::new(io::stdin())
+        } else if tar.is_dir() {
+            Box::new(File::from_std(pack_layout(&tar).with_context(unreadable)?))
         } else {
-            client.import(options, File::open(&tar).await.with_context(unreadable)?).await
+            Box::new(File::open(&tar).await.with_context(unreadable)?)
         };
-        match imported {
+        let (user, resources) = (user.unwrap_or_default(), Some(size.into()));
+        let image_archive = image || tar.is_dir();
+        let options = v1::ImportOptions { name, user, shared, resources, image_archive };
+        match client.import(options, source).await {
             Err(Error::Io(error)) => Err(error).with_context(unreadable),
             imported => Ok(text::line(imported?.id)?),
         }
     }
+}
+
+/// An OCI layout as a stream of tar. A failure cuts it short, which the server refuses.
+fn pack_layout(layout: &Path) -> Result<std::fs::File> {
+    ensure!(
+        layout.join("index.json").is_file(),
+        "a directory must be an OCI layout, with an index.json"
+    );
+    let ((reader, writer), layout) = (std::io::pipe()?, layout.to_owned());
+    thread::spawn(move || {
+        let mut tar = tar::Builder::new(writer);
+        tar.sparse(false);
+        if let Err(error) = tar.append_dir_all(".", &layout) {
+            text::note(format_args!("packing {}: {error}", layout.display()));
+        }
+    });
+    Ok(OwnedFd::from(reader).into())
 }

@@ -38,7 +38,9 @@ impl Reason {
 
     fn code(self) -> Code {
         match self {
-            Self::InvalidArgument | Self::ImpossibleSize | Self::ImageInvalid => Code::InvalidArgument,
+            Self::InvalidArgument | Self::ImpossibleSize | Self::ImageInvalid => {
+                Code::InvalidArgument
+            }
             Self::Unauthenticated => Code::Unauthenticated,
             Self::Forbidden | Self::RegistryDenied => Code::PermissionDenied,
             Self::SandboxNotFound
@@ -55,7 +57,9 @@ impl Reason {
             | Self::TemplateNotReady
             | Self::BuildFailed
             | Self::NoCompatibleNode => Code::FailedPrecondition,
-            Self::FileExists | Self::IdempotencyConflict | Self::BuildInProgress => Code::AlreadyExists,
+            Self::FileExists | Self::IdempotencyConflict | Self::BuildInProgress => {
+                Code::AlreadyExists
+            }
             Self::GuestFull | Self::NoCapacity => Code::ResourceExhausted,
             Self::GuestUnresponsive => Code::Aborted,
             Self::Unavailable | Self::RegistryUnavailable => Code::Unavailable,

@@ -15,7 +15,8 @@ pub fn snapshot_not_found(name: &str) -> Status {
 
 /// Also for a build that is not ready. Harbor waits for the build when it reads `does not exist`.
 pub fn tag_not_found(name: &str, tag: &str) -> Status {
-    Reason::SnapshotNotFound.error(format!("tag {tag:.128} does not exist for template {name:.128}"))
+    Reason::SnapshotNotFound
+        .error(format!("tag {tag:.128} does not exist for template {name:.128}"))
 }
 
 pub fn sandbox_paused(id: &str) -> Status {

@@ -15,7 +15,7 @@ use futures::{StreamExt, stream};
 use tokio::fs::File;
 use tokio_util::io::ReaderStream;
 
-pub async fn prepare(api: Link, assets: &Path) -> Result<()> {
+pub async fn prepare(api: Link, assets: &Path, pooled: bool) -> Result<()> {
     let mut snapshots = SnapshotsClient::new(api.clone());
     match snapshots.get(SnapshotRef { snapshot: DEFAULT_TEMPLATE.into() }).await {
         Err(error) if Reason::of(&error) == Some(Reason::SnapshotNotFound) => {
@@ -24,11 +24,14 @@ pub async fn prepare(api: Link, assets: &Path) -> Result<()> {
         found => drop(found?),
     }
 
-    // This boots the template if no copy is booted yet, and shows that sandboxes work.
+    // The first sandbox boots the template if no copy is booted yet, and the second starts its pool.
     tracing::info!("warming the {DEFAULT_TEMPLATE} template");
     let mut sandboxes = SandboxesClient::new(api);
-    let sandbox = sandboxes.create(CreateRequest::default()).await.map_err(explain)?;
-    sandboxes.delete(SandboxRef { sandbox_id: sandbox.into_inner().id }).await.map_err(explain)?;
+    for _ in 0..=usize::from(pooled) {
+        let sandbox_id =
+            sandboxes.create(CreateRequest::default()).await.map_err(explain)?.into_inner().id;
+        sandboxes.delete(SandboxRef { sandbox_id }).await.map_err(explain)?;
+    }
     Ok(())
 }
 

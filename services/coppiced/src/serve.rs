@@ -109,8 +109,12 @@ async fn open_doors(options: &Options, gateway: Gateway, listener: TcpListener) 
     let key = client_env::api_key(&env_file, &gateway).await?;
     let own = [("COPPICE_URL".into(), url.clone()), ("COPPICE_API_KEY".into(), key.clone())];
     client_env::write(&env_file, &[own.into(), e2b.client_env(&key)].concat())?;
-    base_template::prepare(gateway.api(gateway.authenticate(&key).await?), &options.assets()?)
-        .await?;
+    base_template::prepare(
+        gateway.api(gateway.authenticate(&key).await?),
+        &options.assets()?,
+        options.warm_guests > 0,
+    )
+    .await?;
 
     tracing::info!("serving {url}; clients' settings are in {}", env_file.display());
     println!("coppiced: ready");

@@ -12,7 +12,7 @@ use crate::{EgressConfig, Error, Namespace, Result};
 
 /// Makes a node's namespaces, and holds what they share.
 #[derive(Clone)]
-pub struct Egress(Arc<Node>);
+pub struct Egress(pub(crate) Arc<Node>);
 
 pub(crate) struct Node {
     pub perimeter: Perimeter,

@@ -45,7 +45,7 @@ impl Gate {
         Ok(Flow { gate: self, policy, destination, target, names, claim })
     }
 
-    async fn inside_perimeter(&self, target: SocketAddrV4) -> bool {
+    pub async fn inside_perimeter(&self, target: SocketAddrV4) -> bool {
         let perimeter = &self.node.perimeter;
         if perimeter.opens(target, kernel::leaves_host(*target.ip())) {
             return true;

@@ -9,6 +9,7 @@ mod dns;
 mod egress;
 mod error;
 mod gate;
+mod host_dial;
 mod kernel;
 mod namespace;
 mod relay;

@@ -12,11 +12,14 @@ use tonic::Result;
 use crate::{Node, guest::Guest, slots::RETRY_AFTER};
 
 const MAX_POOLS: usize = 4;
+const MAX_REMEMBERED: usize = 256;
 
 #[derive(Default)]
 pub struct Pools {
     /// Most recently used first.
     pools: Mutex<VecDeque<Pool>>,
+    /// The copies lately used. One that is used only once, as a build's steps are, gets no pool.
+    seen: Mutex<VecDeque<String>>,
     changed: Notify,
 }
 
@@ -25,8 +28,21 @@ struct Pool {
     guests: VecDeque<Guest>,
 }
 
+impl Pools {
+    fn seen_before(&self, copy_id: &str) -> bool {
+        let mut seen = self.seen.lock();
+        let earlier = seen.iter().position(|id| id == copy_id).and_then(|index| seen.remove(index));
+        seen.push_front(copy_id.into());
+        seen.truncate(MAX_REMEMBERED);
+        earlier.is_some()
+    }
+}
+
 impl Node {
     pub(super) fn keep_warm(&self, copy: &SnapshotRecord) {
+        if !self.templates.warm.seen_before(copy.id()) {
+            return;
+        }
         let mut pools = self.templates.warm.pools.lock();
         let known = pools.iter().position(|pool| pool.copy.id() == copy.id());
         let pool = known.and_then(|index| pools.remove(index));
@@ -76,7 +92,7 @@ impl Node {
     }
 
     async fn guest_wanted(&self) -> SnapshotRecord {
-        let Pools { pools, changed } = &self.templates.warm;
+        let Pools { pools, changed, .. } = &self.templates.warm;
         loop {
             self.pace.lull().await;
             if let Some(pool) =
