@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    fs::File,
+    fs::{self, File},
     io,
     ops::RangeInclusive,
     os::unix::fs::FileExt,
@@ -53,7 +53,9 @@ pub struct Claim<'a> {
 
 impl Blocks {
     pub fn create(path: &Path) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).create(true).truncate(true).open(path)?;
+        // Never the old file: a copy of the cache that was made with hard links shares it.
+        let _ = fs::remove_file(path);
+        let file = File::create_new(path)?;
         let slab = Arc::new(Slab { file, free: Mutex::default() });
         Ok(Self { slab, state: Mutex::default(), fetch_ended: Condvar::new() })
     }

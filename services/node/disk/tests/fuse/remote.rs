@@ -59,6 +59,16 @@ fn only_what_is_read_is_fetched_and_only_once() {
 }
 
 #[test]
+fn a_hard_linked_copy_of_the_cache_is_left_alone() {
+    let (mut node, stacks) = cold_node();
+    node.stop();
+    fs::hard_link(node.path("cache/pieces"), node.path("copy")).unwrap();
+    node.restart();
+    assert_is_snapshot(&node.attach(&stacks));
+    assert_eq!(fs::metadata(node.path("copy")).unwrap().len(), 0);
+}
+
+#[test]
 fn a_damaged_block_is_an_error_until_storage_has_it_right() {
     let (node, stacks) = cold_node();
     let flip = || node.store.layers.lock().get_mut(&stacks.disk[0]).unwrap()[300_000] ^= 1;
