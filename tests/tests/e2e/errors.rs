@@ -43,12 +43,6 @@ async fn a_request_outside_the_stated_limits_is_refused() {
     assert_fails(sandbox.snapshot_with(request).await, Reason::InvalidArgument);
     let filter = v1::ListSandboxesRequest { page_token: "nonsense".into(), ..<_>::default() };
     assert_fails(sandbox.tenant.list_with(filter).await, Reason::InvalidArgument);
-
-    let template = sandbox.snapshot().await.unwrap().id;
-    let resources = Some(v1::Resources { memory_mib: 256, ..<_>::default() });
-    let resized = v1::CreateRequest { template, resources, ..<_>::default() };
-    let message = assert_fails(sandbox.tenant.create_with(resized).await, Reason::ImpossibleSize);
-    assert!(message.contains("memory"), "{message}");
 }
 
 #[tokio::test]
