@@ -56,7 +56,9 @@ struct Login {
 }
 
 /// One image, as its reference meant when it was opened.
+#[derive(Clone)]
 pub struct Repository {
+    registries: Registries,
     login: Arc<Login>,
     reference: Reference,
     digest: String,
@@ -129,7 +131,7 @@ impl Registries {
         clients.retain(|it| it.identity != login.identity);
         clients.push_front(login.clone());
         clients.truncate(MAX_CLIENTS);
-        Ok(Repository { login, reference, digest: String::new() })
+        Ok(Repository { registries: self.clone(), login, reference, digest: String::new() })
     }
 
     async fn connect(&self, identity: (String, ClientProtocol, RegistryAuth)) -> Result<Login> {
@@ -169,7 +171,13 @@ impl Repository {
         Ok(bytes.into())
     }
 
+    /// With a client of its own, so that no other answer can spend a layer's large allowance.
     pub(crate) async fn blob(&self, layer: &Layer) -> Result<Blob> {
+        let login = Arc::new(self.registries.connect(self.login.identity.clone()).await?);
+        Self { login, ..self.clone() }.download(layer).await
+    }
+
+    async fn download(&self, layer: &Layer) -> Result<Blob> {
         let digest = layer.digest.as_deref().unwrap_or_default();
         let _head_start = self.login.guard.allow(IN_FLIGHT_BYTES);
         let body = self.ask(self.login.client.pull_blob_stream(&self.reference, digest)).await?;

@@ -69,6 +69,11 @@ pub fn build_caches() -> Key<CacheRecord> {
     Key::new("build-cache/".into())
 }
 
+/// Random bytes that keep ids made from idempotency keys from being guessed.
+pub fn id_salt() -> Key<Vec<u8>> {
+    Key::new("settings/id-salt".into())
+}
+
 pub fn api_key(id: &str) -> Key<KeyRecord> {
     Key::new(format!("keys/{id}"))
 }

@@ -20,17 +20,29 @@ pub async fn prepare(api: Link, assets: &Path, pooled: bool) -> Result<()> {
     match snapshots.get(SnapshotRef { snapshot: DEFAULT_TEMPLATE.into() }).await {
         Err(error) if Reason::of(&error) == Some(Reason::SnapshotNotFound) => {
             import(snapshots, &assets.join("base.tar")).await?;
+            warm(api, pooled).await
         }
-        found => drop(found?),
+        found => {
+            found?;
+            // A user may have replaced it with one that cannot start, and only the API can undo that.
+            if let Err(error) = warm(api, pooled).await {
+                tracing::error!("{error}");
+            }
+            Ok(())
+        }
     }
+}
 
-    // The first sandbox boots the template if no copy is booted yet, and the second starts its pool.
+/// The first sandbox boots the template if no copy is booted yet, and the second starts its pool.
+async fn warm(api: Link, pooled: bool) -> Result<()> {
     tracing::info!("warming the {DEFAULT_TEMPLATE} template");
     let mut sandboxes = SandboxesClient::new(api);
     for _ in 0..=usize::from(pooled) {
-        let sandbox_id =
-            sandboxes.create(CreateRequest::default()).await.map_err(explain)?.into_inner().id;
-        sandboxes.delete(SandboxRef { sandbox_id }).await.map_err(explain)?;
+        let sandbox = sandboxes.create(CreateRequest::default()).await.map_err(explain)?;
+        sandboxes
+            .delete(SandboxRef { sandbox_id: sandbox.into_inner().id })
+            .await
+            .map_err(explain)?;
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use coppice_gateway::Gateway;
 use coppice_net::Egress;
 use coppice_node::Node;
@@ -51,8 +51,14 @@ pub async fn run(options: Options) -> Result<()> {
         error = disk_process.died() => return Err(error),
     };
     tracing::info!("pausing sandboxes and stopping");
-    node.stop().await;
-    disk_process.stop().await.and(outcome)
+    let lost = node.stop().await;
+    let stopped = disk_process.stop().await;
+    ensure!(
+        lost.is_empty(),
+        "these sandboxes could not be paused, and are lost: {}",
+        lost.join(" ")
+    );
+    outcome.and(stopped)
 }
 
 /// It also listens on a socket, for the disk server.

@@ -13,6 +13,7 @@ use coppice_proto::{
         fork_result,
     },
 };
+use coppice_records::{Guard, Transaction, keys};
 use prost::Message;
 use sha2::{Digest, Sha256};
 use tonic::{Extensions, Result, Streaming};
@@ -38,8 +39,9 @@ impl Gateway {
         let (id, request_digest) = if key.is_empty() {
             (ids::random(), Vec::new())
         } else {
-            let id = ids::from_bytes(&Sha256::digest(format!("{}/{key}", caller.tenant)));
-            (id, Sha256::digest(request.encode_to_vec()).to_vec())
+            let salted = Sha256::new_with_prefix(self.id_salt().await?);
+            let id = salted.clone().chain_update(format!("{}/{key}", caller.tenant)).finalize();
+            (ids::from_bytes(&id), salted.chain_update(request.encode_to_vec()).finalize().to_vec())
         };
         let options = request.options.unwrap_or_default();
         let resources = request.resources.unwrap_or_default();
@@ -98,6 +100,18 @@ impl Gateway {
             ..LaunchRequest::default()
         };
         Ok(node.launch(launch).await?.into_inner())
+    }
+
+    /// A sandbox's id opens its public ports, so it must not follow from the key alone.
+    async fn id_salt(&self) -> Result<Vec<u8>> {
+        let key = keys::id_salt();
+        loop {
+            if let Some(salt) = self.records().get(&key)? {
+                return Ok(salt.value);
+            }
+            let first = Transaction::new().when(Guard::at(&key, None));
+            self.records().commit(first.put(&key, &ids::secret().into_bytes())).await?;
+        }
     }
 
     async fn named(&self, caller: &Caller, name: &str) -> Result<Named> {

@@ -1,6 +1,6 @@
 //! Looks after what has no task of its own: paused and ended sandboxes, booted copies, the cache.
 
-use std::{collections::HashSet, time::Duration};
+use std::{cmp::Reverse, collections::HashMap, time::Duration};
 
 use coppice_proto::{
     OrInternal,
@@ -15,6 +15,8 @@ use tonic::Result;
 use crate::{Node, sandbox::Owner};
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
+/// Each size of a template stores a guest's memory.
+const COPIES_PER_SOURCE: usize = 8;
 
 impl Node {
     /// No VM and no upload outlives the node's process. Owners find their sandboxes lost.
@@ -46,19 +48,27 @@ impl Node {
         try_join_all(due.map(|it| self.ask(&it.id, |owner| owner.tidy().boxed()))).await.map(drop)
     }
 
-    /// A copy is stale once its source is deleted, or this node would boot it differently.
+    /// A copy is stale once its source is deleted, this node would boot it differently, or the
+    /// source has enough copies that were used more lately.
     async fn withdraw_stale_copies(&self) -> Result<()> {
         let all: Vec<SnapshotRecord> =
             self.records().list(&keys::snapshots())?.into_iter().map(|it| it.value).collect();
-        let ids: HashSet<&str> = all.iter().map(SnapshotRecord::id).collect();
-        let copies = all.iter().filter(|it| !it.booted_from.is_empty() && !it.pending);
-        for copy in copies.filter(|it| it.node_id == self.config.id) {
+        let mut room: HashMap<&str, usize> =
+            all.iter().map(|it| (it.id(), COPIES_PER_SOURCE)).collect();
+        let own = |it: &&SnapshotRecord| it.node_id == self.config.id && !it.pending;
+        let mut copies: Vec<_> =
+            all.iter().filter(own).filter(|it| !it.booted_from.is_empty()).collect();
+        copies.sort_by_cached_key(|copy| Reverse(self.last_use(copy)));
+        for copy in copies {
             let resources = copy.manifest.as_ref().and_then(|it| it.resources).unwrap_or_default();
-            if !ids.contains(copy.booted_from.as_str())
-                || copy.id() != self.copy_id(&copy.booted_from, resources)
-            {
-                self.withdraw(copy).await?;
-                self.drop_warm_guests(copy.id());
+            match room.get_mut(copy.booted_from.as_str()) {
+                Some(room @ 1..) if copy.id() == self.copy_id(&copy.booted_from, resources) => {
+                    *room -= 1
+                }
+                _ => {
+                    self.withdraw(copy).await?;
+                    self.drop_warm_guests(copy.id());
+                }
             }
         }
         Ok(())

@@ -30,6 +30,7 @@ use coppice_proto::{
     v1::NodeInfo,
 };
 use coppice_records::Records;
+use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Result, service::Routes};
 
@@ -77,6 +78,7 @@ pub struct Parts {
     /// Work that must finish even if its caller hangs up.
     tasks: TaskTracker,
     stopping: CancellationToken,
+    lost_in_stopping: Mutex<Vec<String>>,
 }
 
 impl std::ops::Deref for Node {
@@ -100,6 +102,7 @@ impl Node {
             owners: Owners::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
+            lost_in_stopping: Mutex::default(),
         }));
         node.recover().await?;
         node.report().await?;
@@ -115,11 +118,13 @@ impl Node {
         Link::new(coppice_relay::add_to(routes, self.clone()).prepare())
     }
 
-    /// Pauses every running sandbox, and returns once no VM is left.
-    pub async fn stop(&self) {
+    /// Pauses every running sandbox, and returns once no VM is left. Gives the ids of those that
+    /// could not be paused.
+    pub async fn stop(&self) -> Vec<String> {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        self.lost_in_stopping.lock().clone()
     }
 
     async fn report(&self) -> Result<()> {

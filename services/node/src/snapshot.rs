@@ -1,16 +1,25 @@
 //! From a capture to a snapshot in the catalogue. A durable one is published twice: as pending, so
 //! that its layers are named while they are stored, and then for use.
 
+use std::collections::HashSet;
+
 use coppice_proto::{
+    Reason,
     internal::{GuestDefaults, LayerIds, Manifest, SnapshotRecord},
     time,
     v1::{CreateSnapshotRequest, Snapshot},
 };
-use coppice_records::{Transaction, keys};
+use coppice_records::{Guard, Transaction, keys};
 use futures::FutureExt;
 use tonic::Result;
 
 use crate::{Node, guest::Captured};
+
+/// Layers that a new record takes over from another snapshot.
+pub struct Loan {
+    pub lender_id: String,
+    pub layers: Vec<String>,
+}
 
 impl Node {
     pub(crate) async fn take_snapshot(self, request: CreateSnapshotRequest) -> Result<Snapshot> {
@@ -43,6 +52,33 @@ impl Node {
             defaults,
             node_id: self.config.id.clone(),
             ..SnapshotRecord::default()
+        }
+    }
+
+    /// Writes a new record, as long as its lender still names the layers. That the lender's id
+    /// exists is not enough: an image that is pulled again has its old id and new layers.
+    pub(crate) async fn claim(
+        &self,
+        record: SnapshotRecord,
+        loan: Option<Loan>,
+    ) -> Result<SnapshotRecord> {
+        loop {
+            let mut put = Transaction::new().put(&keys::snapshot(record.id()), &record);
+            if let Some(Loan { lender_id, layers }) = &loan {
+                let key = keys::snapshot(lender_id);
+                let lender = self.records().get(&key)?;
+                let named =
+                    lender.iter().flat_map(|it| &it.value.manifest).flat_map(Manifest::layers);
+                if !HashSet::<&String>::from_iter(named).is_superset(&layers.iter().collect()) {
+                    let message =
+                        format!("snapshot {lender_id} was deleted while it was being built on");
+                    return Err(Reason::Unavailable.error(message));
+                }
+                put = put.when(Guard::unchanged(&key, lender.as_ref()));
+            }
+            if self.records().commit(put).await?.is_some() {
+                return Ok(record);
+            }
         }
     }
 

@@ -3,5 +3,6 @@
 mod heavy {
     mod archives;
     mod registries;
+    mod sizes;
     mod tree;
 }

@@ -41,7 +41,7 @@ impl Gateway {
             self.builds.cancel(&rival.id, "a newer build took its place").await;
         }
 
-        let (job, ordered) = Job::new(caller.tenant.clone(), new_build_id(), request);
+        let (job, ordered) = Job::new(caller.clone(), new_build_id(), request);
         self.admit(&job)?;
         let (gateway, (reply, recorded)) = (self.clone(), oneshot::channel());
         tokio::spawn(async move {
@@ -100,7 +100,7 @@ impl Gateway {
         wanted: BuildRef,
         recipe: Recipe,
     ) -> Result<Build> {
-        self.build(&caller.tenant, &wanted)?;
+        self.may_steer(&caller, &wanted)?;
         let checked = match recipe::check(&recipe) {
             Ok(()) => self.hold_uploads(&caller.tenant, &recipe).await,
             Err(error) => Err(error),
@@ -127,6 +127,19 @@ impl Gateway {
         let started = started.await?;
         let _ = order.send((recipe, uploads));
         Ok(started)
+    }
+
+    /// Whether the caller may start or cancel this build.
+    pub(crate) fn may_steer(&self, caller: &Caller, wanted: &BuildRef) -> Result<()> {
+        self.build(&caller.tenant, wanted)?;
+        caller.may_change(&self.draft(&caller.tenant, &wanted.name)?.template)?;
+        // Its result is published with the rights of whoever created it.
+        match self.builds.job(&wanted.build_id) {
+            Some(job) if job.admin => {
+                caller.must_be_admin("start or cancel an administrator's build")
+            }
+            _ => Ok(()),
+        }
     }
 
     async fn hold_uploads(&self, tenant: &str, recipe: &Recipe) -> Result<Vec<super::holds::Hold>> {

@@ -14,7 +14,7 @@ use prost::Message;
 use tonic::{Result, Status};
 
 use super::{cache, job::Job, workshop::Workshop};
-use crate::{Gateway, templates::Draft};
+use crate::{Caller, Gateway, templates::Draft};
 
 pub struct Product {
     snapshot_id: String,
@@ -110,6 +110,8 @@ impl Gateway {
     }
 
     fn publish(&self, job: &Job, product: &Product, draft: &mut Draft) -> Result<()> {
+        // The template may have been shared since the build began.
+        Caller { tenant: job.tenant.clone(), admin: job.admin }.may_change(&draft.template)?;
         // Without its build, the template was deleted.
         let Some(build) = draft.build_mut(&job.build_id) else { return Ok(()) };
         build.set_state(BuildState::Ready);

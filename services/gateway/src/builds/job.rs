@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Result, Status};
 
 use super::{finish::Product, holds::Hold, log::Log, workshop::Workshop};
-use crate::Gateway;
+use crate::{Caller, Gateway};
 
 /// How long a build waits to be started, beyond the end of its tenant's uploads.
 const WAITING_LIMIT: Duration = Duration::from_secs(600);
@@ -33,6 +33,8 @@ pub type Order = (Recipe, Vec<Hold>);
 
 pub struct Job {
     pub tenant: String,
+    /// An administrator created it.
+    pub admin: bool,
     pub build_id: String,
     pub request: CreateBuildRequest,
     pub log: watch::Sender<Log>,
@@ -45,13 +47,14 @@ pub struct Job {
 
 impl Job {
     pub fn new(
-        tenant: String,
+        Caller { tenant, admin }: Caller,
         build_id: String,
         request: CreateBuildRequest,
     ) -> (Arc<Self>, oneshot::Receiver<Order>) {
         let (order, ordered) = oneshot::channel();
         let job = Self {
             tenant,
+            admin,
             build_id,
             request,
             log: watch::Sender::default(),

@@ -199,7 +199,9 @@ impl Draft {
             let listed = self.template.builds.iter().any(|build| build.snapshot_id == *id);
             let mut record = SnapshotRecord { tenant: self.tenant.clone(), ..read.value.clone() };
             let snapshot = record.snapshot.get_or_insert_default();
-            snapshot.shared = self.template.shared && listed;
+            // An old build may hold what its owner never meant to share.
+            let mut tagged = self.template.tags.keys().filter_map(|tag| self.template.build(tag));
+            snapshot.shared = self.template.shared && tagged.any(|build| build.snapshot_id == *id);
             snapshot.name =
                 if default == Some(id) { self.template.name.clone() } else { String::new() };
             if !listed && self.disposable.contains(id) {

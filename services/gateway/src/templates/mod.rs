@@ -71,7 +71,7 @@ impl Templates for Gateway {
 
     async fn cancel_build(&self, call: Request<BuildRef>) -> Result<Response<Build>> {
         let (caller, request) = parts(call)?;
-        self.build(&caller.tenant, &request)?;
+        self.may_steer(&caller, &request)?;
         self.builds.cancel(&request.build_id, "it was cancelled").await;
         self.build(&caller.tenant, &request).map(Response::new)
     }

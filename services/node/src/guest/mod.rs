@@ -70,6 +70,7 @@ impl Guest {
             return Err(refusals::cannot_load(origin));
         }
 
+        node.must_be_open()?;
         let slot = node.take_slot().await?;
         if let Some(policy) = policy {
             slot.namespace.set_policy(policy);

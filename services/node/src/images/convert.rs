@@ -9,13 +9,14 @@ use coppice_proto::{
     internal::{ChainLink, Manifest, SnapshotRecord, Stacks},
     v1::PullProgress,
 };
-use coppice_records::{Guard, Transaction, keys};
+use coppice_records::keys;
 use tonic::Result;
 
 use super::Order;
 use crate::{
     Node,
     guest::{Captured, Depth, Guest},
+    snapshot::Loan,
 };
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
@@ -26,7 +27,7 @@ struct Progress {
     chain: Vec<ChainLink>,
     captured: Captured,
     /// The record that names the layers taken over from another image.
-    lender: Option<Guard>,
+    lender: Option<Loan>,
 }
 
 impl Node {
@@ -61,7 +62,7 @@ impl Node {
                 chain: done.chain,
                 ..order.record(self, done.captured, image.defaults)
             };
-            self.claim(record, done.lender.into_iter().fold(Transaction::new(), Transaction::when))
+            self.claim(record, done.lender)
         };
         if missing.is_empty() {
             return self.complete(record(done).await?).await;
@@ -82,20 +83,6 @@ impl Node {
         self.complete(pending?).await
     }
 
-    /// Writes a pending record, if its lender is still there.
-    pub(super) async fn claim(
-        &self,
-        record: SnapshotRecord,
-        with: Transaction,
-    ) -> Result<SnapshotRecord> {
-        match self.records().commit(with.put(&keys::snapshot(record.id()), &record)).await? {
-            Some(_) => Ok(record),
-            None => {
-                Err(Reason::Unavailable.error("an image with the same base was deleted meanwhile"))
-            }
-        }
-    }
-
     fn converted_base(&self, order: &Order, layers: &[Layer]) -> Result<Progress> {
         let common = |record: &SnapshotRecord| {
             let disk_mib =
@@ -114,10 +101,11 @@ impl Node {
         let records = self.records().list(&keys::snapshots())?.into_iter();
         let best = records.map(|it| (common(&it.value), it)).max_by_key(|(count, _)| *count);
         if let Some((count @ 1.., mut lender)) = best {
-            base.lender = Some(Guard::present(&keys::snapshot(lender.value.id())));
+            let lender_id = lender.value.id().into();
             base.chain = lender.value.chain.drain(..count).collect();
             disk = lender.value.manifest.and_then(|it| it.stacks).unwrap_or_default().disk;
             disk.truncate(base.chain[count - 1].disk_layers as usize);
+            base.lender = Some(Loan { lender_id, layers: disk.clone() });
         }
         let stacks = Some(Stacks { disk, ..Stacks::default() });
         base.captured.manifest =

@@ -47,7 +47,8 @@ impl Node {
             order.record(self, captured, description.defaults.clone())
         };
 
-        let pending = self.claim(record(0), layers).await?;
+        let pending = record(0);
+        self.records().commit(layers.put(&keys::snapshot(pending.id()), &pending)).await?;
         let measured =
             self.disk_server().measure(LayerIds { ids: disk.clone() }).await.and_then(|it| {
                 let disk_mib = u32::try_from(it.into_inner().bytes.div_ceil(1 << 20));

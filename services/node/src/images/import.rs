@@ -7,7 +7,6 @@ use coppice_proto::{
     internal::{GuestDefaults, Manifest, NodeImportRequest, SnapshotRecord},
     v1::{ImportOptions, Snapshot},
 };
-use coppice_records::Transaction;
 use coppice_relay::{peek, resume};
 use futures::{Stream, StreamExt};
 use tokio::sync::watch;
@@ -86,7 +85,7 @@ impl Node {
             let captured = builder.stop_and_capture(Depth::DiskOnly).await?;
             let record =
                 order.record(self, captured, GuestDefaults { user, ..GuestDefaults::default() });
-            self.claim(record, Transaction::new()).await
+            self.claim(record, None).await
         };
         let pending = pending.await;
         builder.destroy().await;

@@ -2,7 +2,7 @@
 
 use coppice_oci::Source;
 use coppice_proto::{
-    OrInternal, Replies, ids,
+    OrInternal, Reason, Replies, ids,
     internal::{NodePullRequest, SnapshotRecord},
     v1::{Image, PullEvent, PullProgress, PullRequest, Resources, Snapshot, pull_event::Event},
 };
@@ -51,17 +51,29 @@ impl Node {
             Sha256::new().chain_update(identity).chain_update(resources.encode_to_vec()).finalize();
         let id = format!("{}{}", ids::SNAPSHOT_PREFIX, ids::from_bytes(&digest));
 
-        let _turn = self.images.turns.take(id.clone()).await;
+        let mut turn = tokio::select! {
+            biased;
+            turn = self.images.turns.take(id.clone()) => turn,
+            () = progress.closed() => return Err(Reason::Unavailable.error("the caller hung up")),
+        };
         if let Some(record) = self.usable_snapshot(&id)? {
             self.renew_credentials(&record, image).await?;
             return Ok(record);
         }
+        if let Some(failure) = turn.clone() {
+            return Err(failure);
+        }
         let snapshot = Snapshot { id, image: image.reference.clone(), ..Snapshot::default() };
         let order = Order { tenant, snapshot, resources, progress };
         let source = Source::Registry(repository);
-        match source.describe().await? {
-            description if description.overlaybd => self.adopt(&order, image, description).await,
-            description => self.convert(&order, &source, description).await,
-        }
+        let pulled = async {
+            match source.describe().await? {
+                description if description.overlaybd => {
+                    self.adopt(&order, image, description).await
+                }
+                description => self.convert(&order, &source, description).await,
+            }
+        };
+        pulled.await.inspect_err(|failure| *turn = Some(failure.clone()))
     }
 }

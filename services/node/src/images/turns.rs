@@ -7,12 +7,14 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turn, OwnedMutexGuard};
+use tonic::Status;
 
 #[derive(Default)]
-pub struct Turns(Mutex<HashMap<String, Weak<Turn<()>>>>);
+pub struct Turns(Mutex<HashMap<String, Weak<Turn<Option<Status>>>>>);
 
 impl Turns {
-    pub async fn take(&self, work: String) -> OwnedMutexGuard<()> {
+    /// A holder can leave its failure for those who wait behind it.
+    pub async fn take(&self, work: String) -> OwnedMutexGuard<Option<Status>> {
         let turn = {
             let mut turns = self.0.lock();
             turns.retain(|_, turn| turn.strong_count() > 0);

@@ -17,6 +17,7 @@ use crate::{Node, admission::Seat, guest::Guest, route::Departure};
 
 /// Keeps a failing record store or disk from being retried in a tight loop.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+const LAST_TRIES: usize = 5;
 
 pub struct Owner {
     pub(super) node: Node,
@@ -116,9 +117,22 @@ impl Owner {
             }
         }
         if self.node.stopping.is_cancelled() && self.is_running() {
-            self.obey_unasked(Verb::Pause { disk_only: false }).await;
-            self.release(Departure::Ended(EndCause::Lost)).await;
+            self.pause_for_good().await;
         }
+    }
+
+    /// Takes turns, or a full node's captures would overrun the disk server's backlog.
+    async fn pause_for_good(&mut self) {
+        let node = self.node.clone();
+        for _ in 0..LAST_TRIES {
+            let _turn = node.pace.turn().await;
+            if self.obey_unasked(Verb::Pause { disk_only: false }).await {
+                return;
+            }
+            tokio::time::sleep(RETRY_AFTER).await;
+        }
+        node.lost_in_stopping.lock().push(self.id.clone());
+        self.release(Departure::Ended(EndCause::Lost)).await;
     }
 
     /// A request that failed because the VM ended under it should say so.

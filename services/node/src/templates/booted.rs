@@ -6,10 +6,8 @@ use std::collections::HashMap;
 use coppice_proto::{
     OrInternal, ids,
     internal::{Manifest, SnapshotRecord},
-    refusals,
     v1::{Resources, Snapshot},
 };
-use coppice_records::{Guard, Transaction, keys};
 use futures::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
 use prost::Message;
@@ -19,6 +17,7 @@ use tonic::Result;
 use crate::{
     Node,
     guest::{Depth, Guest},
+    snapshot::Loan,
 };
 
 /// The boots under way, by their copy's id. Callers that want the same one share it.
@@ -115,18 +114,14 @@ impl Node {
         }
         let captured = guest.stop_and_capture(Depth::Everything).await?;
         let booted_from = source.id().to_owned();
+        let layers = source.manifest.iter().flat_map(Manifest::layers).cloned().collect();
+        let loan = Loan { lender_id: booted_from.clone(), layers };
         let node_local = source.snapshot.is_some_and(|it| it.node_local);
         let snapshot = Snapshot { id: id.into(), node_local, ..Snapshot::default() };
         let copy = SnapshotRecord {
             booted_from,
             ..self.describe(snapshot, captured, source.tenant, source.defaults)
         };
-
-        let source_exists = Guard::present(&keys::snapshot(&copy.booted_from));
-        let put = Transaction::new().when(source_exists).put(&keys::snapshot(id), &copy);
-        match self.records().commit(put).await? {
-            Some(_) => Ok(copy),
-            None => Err(refusals::snapshot_not_found(&copy.booted_from)),
-        }
+        self.claim(copy, Some(loan)).await
     }
 }

@@ -1,9 +1,9 @@
 //! Restored guests that wait for the templates in use. Only booted copies have them: a user's own
 //! processes must not run before a sandbox is asked for.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::SystemTime};
 
-use coppice_proto::internal::SnapshotRecord;
+use coppice_proto::{internal::SnapshotRecord, time};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -19,7 +19,7 @@ pub struct Pools {
     /// Most recently used first.
     pools: Mutex<VecDeque<Pool>>,
     /// The copies lately used. One that is used only once, as a build's steps are, gets no pool.
-    seen: Mutex<VecDeque<String>>,
+    seen: Mutex<VecDeque<(String, SystemTime)>>,
     changed: Notify,
 }
 
@@ -31,8 +31,9 @@ struct Pool {
 impl Pools {
     fn seen_before(&self, copy_id: &str) -> bool {
         let mut seen = self.seen.lock();
-        let earlier = seen.iter().position(|id| id == copy_id).and_then(|index| seen.remove(index));
-        seen.push_front(copy_id.into());
+        let earlier =
+            seen.iter().position(|(id, _)| id == copy_id).and_then(|index| seen.remove(index));
+        seen.push_front((copy_id.into(), SystemTime::now()));
         seen.truncate(MAX_REMEMBERED);
         earlier.is_some()
     }
@@ -53,6 +54,13 @@ impl Node {
             self.discard(pools.pop_back().into_iter().flat_map(|pool| pool.guests));
         }
         self.templates.warm.changed.notify_one();
+    }
+
+    /// When it was made, if no later use is remembered.
+    pub(crate) fn last_use(&self, copy: &SnapshotRecord) -> SystemTime {
+        let used =
+            self.templates.warm.seen.lock().iter().find(|(id, _)| id == copy.id()).map(|it| it.1);
+        used.unwrap_or_else(|| time::system(copy.snapshot.as_ref().and_then(|it| it.created_at)))
     }
 
     pub(crate) fn take_warm_guest(&self, copy_id: &str) -> Option<Guest> {

@@ -213,3 +213,25 @@ async fn a_build_from_a_snapshot_has_its_unsynced_files_and_needs_its_start_comm
     let sandbox = source.tenant.create("app").await.unwrap();
     assert_eq!(sandbox.sh("! pgrep sleep && cat note").await, "kept");
 }
+
+#[tokio::test]
+async fn a_shared_template_shows_only_tagged_builds_and_obeys_only_administrators() {
+    let (owner, other, server) = (tenant().await, tenant().await, Server::shared());
+    let key = server.client().await.create_key(&owner.name, true).await.unwrap();
+    let (admin, name) = (Client::connect(&server.url(), &key.secret).await.unwrap(), &owner.name);
+    start(&owner, name, "echo secret > note").await.follow(drop).await.unwrap();
+    let old = owner.get_snapshot(name).await.unwrap();
+    start(&owner, name, ":").await.follow(drop).await.unwrap();
+    let (plain, privileged) =
+        (waiting(&owner, name, &["a"]).await, waiting(&admin, name, &["b"]).await);
+    let privileged = owner.build(name, privileged.unwrap().id());
+    assert_fails(privileged.start(<_>::default()).await, Reason::Forbidden);
+
+    let share = v1::ShareRequest { name: name.clone(), shared: true };
+    admin.raw().templates().share(share).await.unwrap();
+    assert_ne!(other.get_snapshot(name).await.unwrap().id, old.id);
+    assert_fails(other.get_snapshot(&old.id).await, Reason::SnapshotNotFound);
+    assert_fails(plain.unwrap().start(<_>::default()).await, Reason::Forbidden);
+    assert_fails(privileged.cancel().await, Reason::Forbidden);
+    admin.delete_template(name).await.unwrap();
+}

@@ -6,7 +6,7 @@ use coppice_tests::{
     image::{Packing, header},
     registry::{Auth, PASSWORD, USER},
 };
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use serde_json::json;
 
 fn server_for(registry: &Registry) -> Server {
@@ -117,9 +117,12 @@ async fn a_bad_pull_names_its_cause_and_leaves_nothing() {
     blob[50_000] ^= 1;
     for (served, cause) in [(&blob[..], "does not match"), (&blob[..60_000], "cut short")] {
         fs::write(&file, served).unwrap();
-        let message = fails(&pushed, Reason::ImageInvalid).await;
-        assert!(message.contains(cause), "{message}");
+        let twice = [(); 2].map(|()| fails(&pushed, Reason::ImageInvalid));
+        for message in join_all(twice).await {
+            assert!(message.contains(cause), "{message}");
+        }
     }
+    assert_eq!(registry.downloads(&image.layers[0]).len(), 2, "callers share a failure");
     image.architecture = "arm64";
     let foreign =
         fails(&login(&registry.push("arm", &image), PASSWORD), Reason::ImageNotFound).await;
