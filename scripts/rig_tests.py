@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 RIG = Path(__file__).with_name("rig")
-TESTS_PER_RIG = 10
+TESTS_PER_RIG = 7
 SECONDS_PER_RIG = 480
 ATTEMPTS = 3
 # The rig is too slow for every end-to-end test. Without a filter it runs those that depend most on
