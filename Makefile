@@ -3,14 +3,13 @@
 
 CARGO ?= cargo
 # Where the scripts look for the programs, whatever cargo's own configuration says.
-RELEASE = RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/scripts/rustc-wrapper cargo build --release --locked --target-dir target
+RELEASE = MAKEFLAGS= RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/scripts/rustc-wrapper cargo build --release --locked --target-dir target
 VENV = echo "==> Installing $<" && python3 -m venv --clear $(@D) && \
 	$(@D)/bin/pip install --quiet --no-deps --requirement $< && touch $@
 TESTING = CARGO=$(CARGO) COPPICE_ASSETS=$(CURDIR)/target/test-assets
 
 MAKEFLAGS += --no-print-directory
 .SILENT:
-.NOTPARALLEL:
 .PHONY: help demo serve bench build programs assets initramfs packages test-packages test-assets \
 	lint test test-unit test-qemu test-firecracker test-e2b
 
@@ -29,7 +28,8 @@ bench: build target/bench-python/installed ## time create, exec, snapshot, fork 
 	COPPICE_ASSETS=target/assets COPPICE_HYPERVISOR=$${COPPICE_HYPERVISOR:-auto} \
 		$(CARGO) run --locked --quiet -p coppice-bench --example images
 
-build: assets programs ## the programs in target/release, and all that they boot
+build: packages ## the programs in target/release, and all that they boot
+	$(MAKE) -j2 programs assets
 	scripts/assets/initramfs target/release/envd
 
 programs: packages
@@ -56,7 +56,8 @@ target/assets/firecracker: | packages
 packages:
 	scripts/packages run
 
-test: lint test-unit test-qemu test-e2b test-firecracker ## all of the below
+test: build test-assets target/tools/installed ## all of the below
+	$(TESTING) scripts/test all
 	echo "==> All tests passed"
 
 lint: target/tools/installed ## rustfmt, clippy, ruff, mypy and shellcheck

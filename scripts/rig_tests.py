@@ -9,6 +9,7 @@ a few tests and a deadline, and a test that fails is run again in a fresh rig, a
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,8 @@ from pathlib import Path
 RIG = Path(__file__).with_name("rig")
 TESTS_PER_RIG = 7
 SECONDS_PER_RIG = 480
+# Each test ends with a line of output, so this much silence means that the rig hangs.
+SILENT_SECONDS = 200
 ATTEMPTS = 3
 # The rig is too slow for every end-to-end test. Without a filter it runs those that depend most on
 # the hypervisor or the disk's front end.
@@ -38,7 +41,12 @@ E2E_IN_THE_RIG = [
     "restart::a_paused_sandbox",
     "snapshots::the_fiftieth_layer",
 ]
-RIG_FAILURES = {124: "the rig ran past its deadline", 125: "the rig died"}
+HUNG = -1
+RIG_FAILURES = {
+    124: "the rig ran past its deadline",
+    125: "the rig died",
+    HUNG: "the rig fell silent",
+}
 # With one thread, libtest prints a test's name when it begins and the verdict when it ends.
 PROGRESS = re.compile(r"^test (\S+) \.\.\. (ok$)?", re.MULTILINE)
 
@@ -57,15 +65,29 @@ def in_rig(command: list[str], directory: Path, **settings: str) -> tuple[int, s
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         errors="replace",
+        process_group=0,
     ) as rig:
         assert rig.stdout
         lines, shown = [], time.monotonic()
-        for line in rig.stdout:
-            took = f" ({time.monotonic() - shown:.0f} s)" if PROGRESS.match(line) else ""
-            print(line.rstrip("\n") + took, flush=True)
-            shown = time.monotonic()
-            lines.append(line)
-    return rig.returncode, "".join(lines)
+        try:
+            signal.alarm(SILENT_SECONDS)
+            for line in rig.stdout:
+                took = f" ({time.monotonic() - shown:.0f} s)" if PROGRESS.match(line) else ""
+                print(line.rstrip("\n") + took, flush=True)
+                shown = time.monotonic()
+                lines.append(line)
+                signal.alarm(SILENT_SECONDS)
+            return rig.wait(), "".join(lines)
+        except TimeoutError:
+            return HUNG, "".join(lines)
+        finally:
+            signal.alarm(0)
+            if rig.poll() is None:
+                os.killpg(rig.pid, signal.SIGTERM)
+
+
+def give_up(*_: object) -> None:
+    raise TimeoutError
 
 
 def explain(status: int) -> str:
@@ -109,6 +131,10 @@ def run_tests(program: str, directory: Path, tests: list[str], disk: Path) -> Co
         begun = {name: bool(ok) for name, ok in PROGRESS.findall(output) if name in batch}
         failed = [name for name, ok in begun.items() if not ok]
         unreached = [name for name in batch if name not in begun]
+        if status == HUNG:
+            # The line of the test that was running never ended, so it was not read.
+            failed += unreached[:1]
+            del unreached[:1]
         if not failed and (not begun or status not in (0, *RIG_FAILURES)):
             # No test is to blame, yet this must not go on for ever or pass unseen.
             failed, unreached = batch, []
@@ -122,6 +148,7 @@ def run_tests(program: str, directory: Path, tests: list[str], disk: Path) -> Co
 
 def main() -> int:
     scratch, filters = Path(sys.argv[1]), sys.argv[2:]
+    signal.signal(signal.SIGALRM, give_up)
     began = time.monotonic()
     disk = prepare_disk(scratch)
     total = 0

@@ -97,12 +97,15 @@ async fn a_disk_only_snapshot_has_the_files_alone_and_boots_at_another_size() {
 async fn the_fiftieth_layer_is_no_larger_than_the_second() {
     const DIRTIED: u64 = 10 << 20;
     let sandbox = sandbox().await;
+    sandbox.sh("head -c 11M /dev/urandom > /dev/shm/seed").await;
+    let node_local = v1::CreateSnapshotRequest { node_local: true, ..<_>::default() };
     let mut sizes = Vec::new();
     for round in 0..50 {
-        // The ranges move, so a capture that was cumulative would grow.
-        let range = format!("bs=10M count=1 seek={} iflag=fullblock conv=notrunc", round % 10);
-        sandbox.sh(format!("dd if=/dev/urandom of=/dev/shm/dirty {range}")).await;
-        let snapshot = sandbox.snapshot().await.unwrap();
+        // The ranges move, so a capture that was cumulative would grow. Each round's bytes are new.
+        let range = format!("bs=10M count=1 skip={round} seek={}", round % 5);
+        let flags = "iflag=skip_bytes,fullblock conv=notrunc";
+        sandbox.sh(format!("dd if=/dev/shm/seed of=/dev/shm/dirty {range} {flags}")).await;
+        let snapshot = sandbox.snapshot_with(node_local.clone()).await.unwrap();
         sizes.push(snapshot.added_memory_bytes + snapshot.added_disk_bytes);
     }
     assert!(sizes.iter().all(|&size| size >= DIRTIED), "{sizes:?}");
