@@ -2,8 +2,10 @@
 # keeps it under target/, and can be interrupted and run again. docs/testing.md has the details.
 
 CARGO ?= cargo
-# Where the scripts look for the programs, whatever cargo's own configuration says.
-RELEASE = MAKEFLAGS= RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/scripts/rustc-wrapper cargo build --release --locked --target-dir target
+# Builds where the scripts look for the programs, whatever cargo's own configuration says. Always
+# for the whole workspace, so that every program shares one build of the dependencies.
+RELEASE = MAKEFLAGS= RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/scripts/rustc-wrapper cargo build --release --locked \
+	--target-dir target --workspace --exclude coppice-tests
 VENV = echo "==> Installing $<" && python3 -m venv --clear $(@D) && \
 	$(@D)/bin/pip install --quiet --no-deps --requirement $< && touch $@
 TESTING = CARGO=$(CARGO) COPPICE_ASSETS=$(CURDIR)/target/test-assets
@@ -17,12 +19,14 @@ help:
 	sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-17s %s\n", $$1, $$2 }'
 
 demo: build ## fork a running sandbox into 16 rollouts
+	$(RELEASE) --bin coppice-demo
 	scripts/with-coppiced coppice-demo
 
 serve: build ## run coppiced in the foreground; ARGS are its flags
 	exec target/release/coppiced $(ARGS)
 
 bench: build target/bench-python/installed ## time create, exec, snapshot, fork and images; ARGS are coppice-bench's flags
+	$(RELEASE) --bin coppice-bench
 	scripts/with-coppiced coppice-bench --e2b-python target/bench-python/bin/python $(ARGS)
 	scripts/assets/registry
 	COPPICE_ASSETS=target/assets COPPICE_HYPERVISOR=$${COPPICE_HYPERVISOR:-auto} \
@@ -33,12 +37,12 @@ build: packages ## the programs in target/release, and all that they boot
 	scripts/assets/initramfs target/release/envd
 
 programs: packages
-	$(RELEASE) --workspace --exclude coppice-tests
+	$(RELEASE) --bin coppiced --bin coppice --bin envd
 
 assets: target/assets/vmlinux target/assets/base.tar target/assets/firecracker ## kernel, base image and Firecracker
 
 initramfs: target/kernel/version ## only envd, and the initramfs that holds it
-	$(RELEASE) -p coppice-envd
+	$(RELEASE) --bin envd
 	scripts/assets/initramfs target/release/envd
 
 target/kernel/version: | packages
