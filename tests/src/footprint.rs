@@ -61,7 +61,11 @@ impl Footprint {
         let descriptors =
             processes.iter().flat_map(|process| entries(format!("/proc/{}/fd", process.pid)));
         for target in descriptors.filter_map(|descriptor| fs::read_link(descriptor).ok()) {
-            let target = target.to_string_lossy().into_owned();
+            let mut target = target.to_string_lossy().into_owned();
+            // A spare ublk device is replaced by one with another number, so only their count tells.
+            if target.starts_with("/dev/ublk") {
+                target.retain(|character| !character.is_ascii_digit());
+            }
             if !target.starts_with("socket:") && !target.starts_with("pipe:") {
                 *open.entry(target).or_default() += 1;
             }

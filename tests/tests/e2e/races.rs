@@ -35,7 +35,7 @@ async fn racing_and_abandoned_calls_leak_nothing() {
     use Call::*;
     let server = Server::start(&[]);
     let client = server.client().await;
-    let idle = server.footprint();
+    let idle = settled(&server).await;
     let mut random = StdRng::seed_from_u64(2);
     for round in 0..6 {
         let sandbox = client.create("base").await.unwrap();
@@ -53,6 +53,17 @@ async fn racing_and_abandoned_calls_leak_nothing() {
         check_and_delete_everything(&client).await;
     }
     until_nothing_is_left(&server, &client, &idle).await;
+}
+
+/// The disk server goes on making spare devices after the server is ready.
+async fn settled(server: &Server) -> Footprint {
+    loop {
+        let before = server.footprint();
+        sleep(Duration::from_secs(2)).await;
+        if server.footprint().open == before.open {
+            return before;
+        }
+    }
 }
 
 async fn race(call: Call, sandbox: &Sandbox, delay: Duration, patience: Option<Duration>) {
