@@ -7,6 +7,7 @@ use std::{
     path::Path,
     sync::Arc,
     thread,
+    time::{Duration, Instant},
 };
 
 use coppice_layers::{BLOCK_BYTES, Disk};
@@ -26,6 +27,8 @@ const CONTROL: &str = "/dev/ublk-control";
 /// The upper half of a device's label, which tells it from other programs'. The lower half is the
 /// server's process id: the kernel's own record of that is cleared when a device stops.
 const MARK: u64 = u32::from_be_bytes(*b"cop1") as u64;
+/// How long the kernel may take to stop the devices of a server that was just killed.
+const STOPPING: Duration = Duration::from_secs(5);
 const QUEUE_DEPTH: u16 = 16;
 const MAX_REQUEST_BYTES: u32 = 256 << 10;
 /// Hypervisors write through the page cache, and a capture has to wait for what is dirty there.
@@ -147,15 +150,21 @@ pub fn probe() -> io::Result<()> {
 
 /// Removes the devices of a disk server that was killed.
 pub fn remove_orphans() {
-    let remove = |id: u32| {
+    let deadline = Instant::now() + STOPPING;
+    let remove = move |id: u32| {
         let Ok(control) = UblkCtrl::new_simple(id as i32) else { return };
-        let info = control.dev_info();
-        let server = Path::new("/proc").join((info.ublksrv_flags as u32).to_string());
-        if info.ublksrv_flags >> 32 == MARK
-            && info.state == sys::UBLK_S_DEV_DEAD as u16
-            && !server.exists()
-            && let Err(error) = control.del_dev_async()
-        {
+        let flags = control.dev_info().ublksrv_flags;
+        if flags >> 32 != MARK || Path::new("/proc").join((flags as u32).to_string()).exists() {
+            return;
+        }
+        // One that stays live belongs to a server in another pid namespace.
+        while control.dev_info().state != sys::UBLK_S_DEV_DEAD as u16 {
+            thread::sleep(Duration::from_millis(20));
+            if Instant::now() > deadline || control.read_dev_info().is_err() {
+                return;
+            }
+        }
+        if let Err(error) = control.del_dev_async() {
             tracing::warn!(id, ?error, "cannot remove an orphaned ublk device");
         }
     };

@@ -43,6 +43,13 @@ fn a_server_starts_over_the_remains_of_a_killed_one() {
     let remains = volume.disk.display().to_string().replace("/dev/ublkb", "/dev/ublkc");
     let identity = || fs::metadata(&remains).ok().map(|metadata| metadata.ino());
     let before = identity();
+    // Linux 6.12 can wedge a ublk device whose server dies while starting it.
+    let nodes = || fs::read_dir("/dev").unwrap().count();
+    eventually("no spare device is being made", || {
+        let earlier = nodes();
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        nodes() == earlier
+    });
     drop(server);
 
     node.restart();
