@@ -29,8 +29,8 @@ bench: build target/bench-python/installed ## time create, exec, snapshot, fork 
 	$(RELEASE) --bin coppice-bench
 	scripts/with-coppiced coppice-bench --e2b-python target/bench-python/bin/python $(ARGS)
 	scripts/assets/registry
-	COPPICE_ASSETS=target/assets COPPICE_HYPERVISOR=$${COPPICE_HYPERVISOR:-auto} \
-		$(CARGO) run --locked --quiet -p coppice-bench --example images
+	cargo build --locked --target-dir target --workspace --example images
+	COPPICE_ASSETS=target/assets COPPICE_HYPERVISOR=$${COPPICE_HYPERVISOR:-auto} target/debug/examples/images
 
 build: packages ## the programs in target/release, and all that they boot
 	$(MAKE) -j2 programs assets
