@@ -1,7 +1,7 @@
 //! Creating and finding sandboxes.
 
 use coppice_client::{Reason, v1};
-use coppice_tests::{SandboxExt, assert_fails, sandbox, tenant};
+use coppice_tests::{SandboxExt, Server, assert_fails, sandbox, tenant};
 
 use crate::support::pairs;
 
@@ -72,4 +72,17 @@ async fn a_listing_is_filtered_ordered_and_paged() {
     let page_token = page.unwrap().into_inner().next_page_token;
     made[2].delete().await.unwrap();
     assert_eq!(list(Filter { page_token, ..<_>::default() }).await, [0]);
+}
+
+#[tokio::test]
+async fn a_sandboxs_id_does_not_follow_from_its_tenant_and_idempotency_key() {
+    let request = v1::CreateRequest { idempotency_key: "rollout-17".into(), ..<_>::default() };
+    let create = async |server: &Server| {
+        server.client().await.create_with(request.clone()).await.unwrap().id().to_owned()
+    };
+    let (mut server, other) = (Server::start(&[]), Server::start(&[]));
+    let id = create(&server).await;
+    assert_ne!(create(&other).await, id);
+    server.restart();
+    assert_eq!(create(&server).await, id);
 }
