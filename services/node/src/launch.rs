@@ -41,8 +41,8 @@ impl Node {
         let snapshot = named.snapshot.clone().unwrap_or_default();
         let (restored, booted_copy) = if snapshot.disk_only || snapshot.resources != resources {
             let copy = self.booted_copy(named, resources.unwrap_or_default()).await?;
-            let id = copy.snapshot.as_ref().map(|it| it.id.clone());
-            (copy, id)
+            let id = copy.id().to_owned();
+            (copy, Some(id))
         } else {
             (named, None)
         };

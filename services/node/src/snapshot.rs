@@ -4,13 +4,14 @@
 use std::collections::HashSet;
 
 use coppice_proto::{
-    Reason,
+    Reason, ids,
     internal::{GuestDefaults, LayerIds, Manifest, SnapshotRecord},
     time,
     v1::{CreateSnapshotRequest, Snapshot},
 };
 use coppice_records::{Guard, Transaction, keys};
 use futures::FutureExt;
+use sha2::{Digest, Sha256};
 use tonic::Result;
 
 use crate::{Node, guest::Captured};
@@ -19,6 +20,11 @@ use crate::{Node, guest::Captured};
 pub struct Loan {
     pub lender_id: String,
     pub layers: Vec<String>,
+}
+
+/// The id of the snapshot that these inputs always give.
+pub fn id_for(inputs: &[&[u8]]) -> String {
+    format!("{}{}", ids::SNAPSHOT_PREFIX, ids::from_bytes(&Sha256::digest(inputs.concat())))
 }
 
 impl Node {

@@ -135,6 +135,11 @@ impl Guest {
         }
     }
 
+    /// Why the VM ended, if it has.
+    pub async fn exit(&mut self) -> Option<EndCause> {
+        if self.has_exited() { Some(self.exited().await) } else { None }
+    }
+
     pub fn has_exited(&mut self) -> bool {
         self.slot.vm.has_exited()
     }

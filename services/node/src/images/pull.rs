@@ -2,19 +2,18 @@
 
 use coppice_oci::Source;
 use coppice_proto::{
-    OrInternal, Reason, Replies, ids,
+    OrInternal, Reason, Replies,
     internal::{NodePullRequest, SnapshotRecord},
     v1::{Image, PullEvent, PullProgress, PullRequest, Resources, Snapshot, pull_event::Event},
 };
 use futures::{FutureExt, StreamExt};
 use prost::Message;
-use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tonic::Result;
 
 use super::Order;
-use crate::Node;
+use crate::{Node, snapshot};
 
 impl Node {
     /// The pull goes on if the stream is dropped, since its caller is likely to try again.
@@ -47,9 +46,7 @@ impl Node {
     ) -> Result<SnapshotRecord> {
         let repository = self.images.registries.open(image).await?;
         let identity = format!("{tenant}/{}/{}/", image.reference, repository.digest());
-        let digest =
-            Sha256::new().chain_update(identity).chain_update(resources.encode_to_vec()).finalize();
-        let id = format!("{}{}", ids::SNAPSHOT_PREFIX, ids::from_bytes(&digest));
+        let id = snapshot::id_for(&[identity.as_bytes(), &resources.encode_to_vec()]);
 
         let mut turn = tokio::select! {
             biased;

@@ -100,9 +100,7 @@ impl Owner {
         let spent = time::system(self.sandbox().started_at).elapsed().unwrap_or_default();
         if spent * 10 > time::until(deadline(timeout)) {
             // On failure the earlier deadline stands.
-            let _ = self
-                .save(|it| it.sandbox.get_or_insert_default().deadline = Some(deadline(timeout)))
-                .await;
+            let _ = self.edit(|sandbox| sandbox.deadline = Some(deadline(timeout))).await;
         }
     }
 

@@ -99,10 +99,7 @@ impl Owner {
     /// Acts on a VM that is gone, a deadline that has passed, or a node that is stopping.
     pub(super) async fn catch_up(&mut self) {
         let exit = match &mut self.running {
-            Some(running) => match running.guest.has_exited() {
-                true => Some(running.guest.exited().await),
-                false => None,
-            },
+            Some(running) => running.guest.exit().await,
             None => (self.phase() == Phase::Running).then_some(EndCause::Lost),
         };
         if let Some(cause) = exit {
@@ -138,10 +135,7 @@ impl Owner {
     /// A request that failed because the VM ended under it should say so.
     pub(super) async fn explain(&mut self, error: Status) -> Status {
         let Some(running) = &mut self.running else { return error };
-        if !running.guest.has_exited() {
-            return error;
-        }
-        let cause = running.guest.exited().await;
+        let Some(cause) = running.guest.exit().await else { return error };
         self.catch_up().await;
         refusals::sandbox_ended(&self.id, cause)
     }

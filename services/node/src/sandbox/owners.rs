@@ -32,16 +32,14 @@ impl Node {
         let (reply, answer) = oneshot::channel();
         let job: Job = Box::new(move |owner| {
             Box::pin(async move {
-                let _ = reply.send(
-                    async {
-                        let owner = owner?;
-                        match request(owner).await {
-                            Err(error) => Err(owner.explain(error).await),
-                            answer => answer,
-                        }
-                    }
-                    .await,
-                );
+                let answer = match owner {
+                    Ok(owner) => match request(owner).await {
+                        Err(error) => Err(owner.explain(error).await),
+                        answer => answer,
+                    },
+                    Err(error) => Err(error),
+                };
+                let _ = reply.send(answer);
             })
         });
         let queued = self.enqueue(id, job);

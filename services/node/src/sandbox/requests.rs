@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use coppice_proto::{
-    OrInternal, ids,
+    ids,
     internal::SnapshotRecord,
     time::{self, Span},
     v1::{CreateSnapshotRequest, Network, Sandbox, SandboxState, Snapshot, Transition},
@@ -50,13 +50,8 @@ impl Owner {
 
     pub async fn reach(&mut self) -> Result<GuestHop> {
         self.obey(Verb::Reach).await?;
-        let running =
-            self.running.as_mut().ok_or("it has no VM").or_internal("reaching a sandbox")?;
-        Ok(GuestHop::new(
-            self.id.clone(),
-            running.guest.link().await?,
-            running.departure.subscribe(),
-        ))
+        let (id, running) = (self.id.clone(), self.vm()?);
+        Ok(GuestHop::new(id, running.guest.link().await?, running.departure.subscribe()))
     }
 
     pub async fn set_timeout(&mut self, timeout: Option<Span>) -> Result<Sandbox> {
@@ -134,7 +129,7 @@ impl Owner {
         if is_forgotten(&self.sandbox()) { self.erase().await } else { Ok(()) }
     }
 
-    async fn edit(&mut self, change: impl FnOnce(&mut Sandbox)) -> Result<Sandbox> {
+    pub(super) async fn edit(&mut self, change: impl FnOnce(&mut Sandbox)) -> Result<Sandbox> {
         self.save(|record| change(record.sandbox.get_or_insert_default())).await?;
         Ok(self.sandbox())
     }

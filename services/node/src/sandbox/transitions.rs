@@ -85,7 +85,7 @@ impl Owner {
     pub(super) async fn suspend(&mut self, disk_only: bool) -> Result<()> {
         let depth = Depth::disk_only_if(disk_only);
         if let Err(error) = self.store(depth).await {
-            if let Err(error) = self.guest()?.run_on(depth).await {
+            if let Err(error) = self.vm()?.guest.run_on(depth).await {
                 tracing::error!(sandbox = %self.id, "after a failed pause: {}", error.message());
             }
             return Err(error);
@@ -95,7 +95,7 @@ impl Owner {
     }
 
     async fn store(&mut self, depth: Depth) -> Result<()> {
-        let Captured { manifest, head, .. } = self.guest()?.stop_and_capture(depth).await?;
+        let Captured { manifest, head, .. } = self.vm()?.guest.stop_and_capture(depth).await?;
         // Collection would take a stored layer that no record names.
         self.save(|record| record.head = Some(head)).await?;
         self.node.upload(&manifest).await?;
@@ -134,11 +134,7 @@ impl Owner {
         }
     }
 
-    pub(super) fn guest(&mut self) -> Result<&mut Guest> {
-        self.running
-            .as_mut()
-            .map(|it| &mut it.guest)
-            .ok_or("it has no VM")
-            .or_internal("using a sandbox")
+    pub(super) fn vm(&mut self) -> Result<&mut Running> {
+        self.running.as_mut().ok_or("it has no VM").or_internal("using a sandbox")
     }
 }

@@ -4,20 +4,19 @@
 use std::collections::HashMap;
 
 use coppice_proto::{
-    OrInternal, ids,
+    OrInternal,
     internal::{Manifest, SnapshotRecord},
     v1::{Resources, Snapshot},
 };
 use futures::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
 use prost::Message;
-use sha2::{Digest, Sha256};
 use tonic::Result;
 
 use crate::{
     Node,
     guest::{Depth, Guest},
-    snapshot::Loan,
+    snapshot::{self, Loan},
 };
 
 /// The boots under way, by their copy's id. Callers that want the same one share it.
@@ -41,12 +40,11 @@ impl Node {
     /// A new hypervisor, kernel or envd gives a new id, and so a fresh boot.
     pub(crate) fn copy_id(&self, source_id: &str, resources: Resources) -> String {
         let platform = self.config.hypervisor.launcher.platform();
-        let inputs = [
-            format!("{}/{source_id}/", self.config.id).into_bytes(),
-            resources.encode_length_delimited_to_vec(),
-            platform.encode_to_vec(),
-        ];
-        format!("{}{}", ids::SNAPSHOT_PREFIX, ids::from_bytes(&Sha256::digest(inputs.concat())))
+        snapshot::id_for(&[
+            format!("{}/{source_id}/", self.config.id).as_bytes(),
+            &resources.encode_length_delimited_to_vec(),
+            &platform.encode_to_vec(),
+        ])
     }
 
     fn join_boot(
