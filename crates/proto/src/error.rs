@@ -47,6 +47,8 @@ impl Reason {
             | Self::SnapshotNotFound
             | Self::ImageNotFound
             | Self::KeyNotFound
+            | Self::LeaseNotFound
+            | Self::NodeNotFound
             | Self::CommandNotFound
             | Self::UserNotFound
             | Self::FileNotFound => Code::NotFound,
@@ -56,12 +58,14 @@ impl Reason {
             | Self::PortClosed
             | Self::TemplateNotReady
             | Self::BuildFailed
+            | Self::LeaseTaken
+            | Self::OverQuota
             | Self::NoCompatibleNode => Code::FailedPrecondition,
             Self::FileExists | Self::IdempotencyConflict | Self::BuildInProgress => {
                 Code::AlreadyExists
             }
             Self::GuestFull | Self::NoCapacity => Code::ResourceExhausted,
-            Self::GuestUnresponsive => Code::Aborted,
+            Self::GuestUnresponsive | Self::NodeUnreachable => Code::Aborted,
             Self::Unavailable | Self::RegistryUnavailable => Code::Unavailable,
             Self::DataLost => Code::DataLoss,
             Self::Internal | Self::Unspecified => Code::Internal,

@@ -7,6 +7,8 @@ mod link;
 mod manifest;
 pub mod paging;
 pub mod refusals;
+mod role;
+mod sandbox_record;
 pub mod templates;
 pub mod time;
 pub mod variables;
@@ -14,6 +16,7 @@ pub mod variables;
 pub use error::OrInternal;
 pub use generated::coppice::{internal::v1 as internal, v1};
 pub use link::Link;
+pub use role::Role;
 pub use v1::Reason;
 
 /// The public API's descriptors, for reflection.

@@ -33,6 +33,18 @@ pub fn sandbox_ended(id: &str, cause: EndCause) -> Status {
     Reason::SandboxEnded.error(format!("sandbox {id} has ended: {why}"))
 }
 
+pub fn lease_not_found(id: &str) -> Status {
+    Reason::LeaseNotFound.error(format!("lease {id:.128} has ended, or never existed"))
+}
+
+pub fn node_unreachable(id: &str) -> Status {
+    Reason::NodeUnreachable.error(format!("node {id} is out of reach"))
+}
+
+pub fn idempotency_conflict() -> Status {
+    Reason::IdempotencyConflict.error("the idempotency key was used with other arguments")
+}
+
 pub fn cannot_load(origin: &Platform) -> Status {
     Reason::NoCompatibleNode.error(format!(
         "its memory needs {} {} and the CPU that it was captured on, and no node has those",

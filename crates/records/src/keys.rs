@@ -2,9 +2,12 @@
 
 use std::marker::PhantomData;
 
-use coppice_proto::internal::{
-    BuildLogRecord, CacheRecord, ForeignLayerRecord, KeyRecord, NameRecord, SandboxRecord,
-    SnapshotRecord, TemplateRecord,
+use coppice_proto::{
+    internal::{
+        BuildLogRecord, CacheRecord, ForeignLayerRecord, KeyRecord, LeaseRecord, NameRecord,
+        Registration, SandboxRecord, SnapshotRecord, TemplateRecord,
+    },
+    v1::Quota,
 };
 
 /// The key of a `T`, or a prefix of such keys.
@@ -80,4 +83,47 @@ pub fn api_key(id: &str) -> Key<KeyRecord> {
 
 pub fn api_keys() -> Key<KeyRecord> {
     api_key("")
+}
+
+pub fn lease(id: &str) -> Key<LeaseRecord> {
+    Key::new(format!("leases/{id}"))
+}
+
+pub fn leases() -> Key<LeaseRecord> {
+    lease("")
+}
+
+/// Holds the lease's id.
+pub fn lease_name(tenant: &str, name: &str) -> Key<String> {
+    Key::new(format!("lease-names/{tenant}/{name}"))
+}
+
+pub fn quota(tenant: &str) -> Key<Quota> {
+    Key::new(format!("quotas/{tenant}"))
+}
+
+pub fn quotas() -> Key<Quota> {
+    quota("")
+}
+
+/// Present while the node is drained. Holds its id.
+pub fn drained(node_id: &str) -> Key<String> {
+    Key::new(format!("drained/{node_id}"))
+}
+
+pub fn node(id: &str) -> Key<Registration> {
+    Key::new(format!("services/nodes/{id}"))
+}
+
+pub fn gateway(id: &str) -> Key<Registration> {
+    Key::new(format!("services/gateways/{id}"))
+}
+
+pub fn snapshotd(id: &str) -> Key<Registration> {
+    Key::new(format!("services/snapshotds/{id}"))
+}
+
+/// The scheduler that leads.
+pub fn leader() -> Key<Registration> {
+    Key::new("services/leader".into())
 }
