@@ -1,7 +1,10 @@
 //! Passes calls for a guest on to the next hop: from the gateway to a node, and from a node to envd.
 
-mod forward;
+mod replies;
+mod requests;
 mod services;
+
+use std::time::Duration;
 
 use coppice_proto::{
     Link,
@@ -12,7 +15,8 @@ use coppice_proto::{
 };
 use tonic::{Extensions, service::Routes};
 
-pub use forward::{peek, resume};
+use requests::Strict;
+pub use requests::{peek, resume};
 
 /// Finds the way to a sandbox.
 pub trait Router: Clone + Send + Sync + 'static {
@@ -25,6 +29,7 @@ pub trait Router: Clone + Send + Sync + 'static {
     ) -> impl Future<Output = tonic::Result<Self::Hop>> + Send;
 }
 
+/// One call's way to a sandbox. It is dropped when that call is over, streams and tunnels included.
 pub trait Hop: Send + Sync + 'static {
     fn link(&self) -> Link;
 
@@ -34,6 +39,17 @@ pub trait Hop: Send + Sync + 'static {
         answer: impl Future<Output = tonic::Result<T>> + Send,
     ) -> impl Future<Output = tonic::Result<T>> + Send {
         answer
+    }
+
+    /// How long routing waited for the sandbox to wake.
+    fn queued(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// The other side is Coppice's own relay and no guest, so what it says of a command's start and
+    /// of time queued is believed.
+    fn is_trusted(&self) -> bool {
+        false
     }
 
     /// The guest stopped itself. To a command, that is a result and no error.
@@ -47,6 +63,10 @@ impl Hop for Link {
     fn link(&self) -> Link {
         self.clone()
     }
+
+    fn is_trusted(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone)]
@@ -57,7 +77,7 @@ pub fn add_to(routes: Routes, router: impl Router) -> Routes {
     let relay = Relay(router);
     routes
         .add_service(CommandsServer::new(relay.clone()))
-        .add_service(FilesServer::new(relay.clone()))
-        .add_service(PortsServer::new(relay.clone()))
+        .add_service(Strict(FilesServer::new(relay.clone())))
+        .add_service(Strict(PortsServer::new(relay.clone())))
         .add_service(MonitorServer::new(relay))
 }

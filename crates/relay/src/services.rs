@@ -1,7 +1,5 @@
 //! Each call, decoded and sent on. Decoding bounds a guest's messages, and drops its metadata.
 
-use std::future::ready;
-
 use coppice_proto::{
     Replies,
     v1::{
@@ -10,12 +8,12 @@ use coppice_proto::{
         ports_client::PortsClient, ports_server::Ports, *,
     },
 };
-use futures::{StreamExt, stream};
 use tonic::{Request, Response, Result, Streaming};
 
 use crate::{
     Hop, Relay, Router,
-    forward::{self, peek, resume},
+    replies::{self, Call},
+    requests::{Breakage, peek},
 };
 
 /// Routes a request and makes the same call there. Gives the hop and its answer.
@@ -29,8 +27,10 @@ macro_rules! pass {
         let (_, call, mut rest) = $request.into_parts();
         let first = peek(&mut rest).await?;
         let hop = $relay.0.route(&call, &first.sandbox_id).await?;
-        let answer = hop.hear($client::new(hop.link()).$method(resume(first, rest))).await;
-        (hop, answer.map(Response::into_inner))
+        let breakage = Breakage::default();
+        let mut client = $client::new(breakage.watch(hop.link()));
+        let answer = hop.hear(client.$method(breakage.clone().resume(first, rest))).await;
+        (hop, answer.map(Response::into_inner).map_err(|error| breakage.error().unwrap_or(error)))
     }};
 }
 
@@ -41,16 +41,7 @@ fn unary<T>((_, answer): (impl Hop, Result<T>)) -> Result<Response<T>> {
 fn streamed<T: Send + 'static>(
     (hop, answer): (impl Hop, Result<Streaming<T>>),
 ) -> Result<Response<Replies<T>>> {
-    Ok(Response::new(forward::replies(hop, answer?)))
-}
-
-fn command(
-    (hop, answer): (impl Hop, Result<Streaming<CommandEvent>>),
-) -> Result<Response<Replies<CommandEvent>>> {
-    Ok(Response::new(match answer {
-        Ok(events) => forward::events(hop, events),
-        Err(error) => stream::once(ready(Ok(forward::guest_stopped_or(&hop, error)?))).boxed(),
-    }))
+    Ok(Response::new(replies::forward(hop, answer?)))
 }
 
 #[tonic::async_trait]
@@ -59,11 +50,15 @@ impl<R: Router> Commands for Relay<R> {
     type AttachStream = Replies<CommandEvent>;
 
     async fn exec(&self, call: Request<ExecRequest>) -> Result<Response<Self::ExecStream>> {
-        command(pass!(self, CommandsClient::exec(call)))
+        let routed = self.0.route(call.extensions(), &call.get_ref().sandbox_id).await;
+        let hop = routed.map_err(replies::not_started)?;
+        let answer = hop.hear(CommandsClient::new(hop.link()).exec(call.into_inner())).await;
+        replies::command(hop, answer.map(Response::into_inner), Call::Exec).map(Response::new)
     }
 
     async fn attach(&self, call: Request<AttachRequest>) -> Result<Response<Self::AttachStream>> {
-        command(pass!(self, CommandsClient::attach(call)))
+        let (hop, answer) = pass!(self, CommandsClient::attach(call));
+        replies::command(hop, answer, Call::Attach).map(Response::new)
     }
 
     async fn write_stdin(
@@ -92,6 +87,7 @@ impl<R: Router> Commands for Relay<R> {
 #[tonic::async_trait]
 impl<R: Router> Files for Relay<R> {
     type ReadStream = Replies<FileChunk>;
+    type ReadArchiveStream = Replies<ArchiveChunk>;
     type ListStream = Replies<ListFilesResponse>;
 
     async fn read(&self, call: Request<ReadFileRequest>) -> Result<Response<Self::ReadStream>> {
@@ -107,6 +103,20 @@ impl<R: Router> Files for Relay<R> {
 
     async fn copy(&self, call: Request<Streaming<CopyRequest>>) -> Result<Response<CopyResponse>> {
         unary(pass!(self, FilesClient::copy(stream call)))
+    }
+
+    async fn read_archive(
+        &self,
+        call: Request<PathRequest>,
+    ) -> Result<Response<Self::ReadArchiveStream>> {
+        streamed(pass!(self, FilesClient::read_archive(call)))
+    }
+
+    async fn write_archive(
+        &self,
+        call: Request<Streaming<WriteArchiveRequest>>,
+    ) -> Result<Response<CopyResponse>> {
+        unary(pass!(self, FilesClient::write_archive(stream call)))
     }
 
     async fn stat(&self, call: Request<PathRequest>) -> Result<Response<FileInfo>> {
