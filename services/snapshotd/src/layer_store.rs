@@ -1,35 +1,44 @@
 //! The LayerStore service. An overlaybd image's layers are foreign: they stay in its registry.
 
-use std::io::{ErrorKind, SeekFrom};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use coppice_oci::Registries;
 use coppice_proto::{
-    CHUNK_BYTES, OrInternal, Reason, Replies,
+    Reason, Replies, ids,
     internal::{
         ForeignLayerRecord, LayerChunk, LayerIds, PutLayerRequest, PutLayerResponse,
         ReadLayerRequest, layer_store_server::LayerStore,
     },
 };
-use coppice_records::{Records, keys};
+use coppice_records::{Mirror, Records, keys};
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::{
-    fs::File,
-    io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt},
-    task::spawn_blocking,
-};
-use tokio_util::io::ReaderStream;
 use tonic::{Request, Response, Result, Streaming};
 
-use crate::{collector, directory::Directory};
+use crate::{Bucket, exact::exactly, references::References};
 
-const STORING: &str = "storing a layer";
-const READING: &str = "reading a stored layer";
+const SENDER_PATIENCE: Duration = Duration::from_secs(120);
+const BUCKET_PATIENCE: Duration = Duration::from_secs(20);
+const LOOKUPS: usize = 16;
 
 pub struct Layers {
     pub records: Records,
-    pub directory: Directory,
+    pub bucket: Arc<dyn Bucket>,
+    /// The id that the bucket and the records share.
+    pub owner: String,
+    pub references: References,
+    pub foreign: Mirror<ForeignLayerRecord>,
     pub registries: Registries,
+}
+
+/// A layer can lose its last name while it is being written, and be collected before it is there.
+/// So the collector looks at it again afterwards, however the write ends.
+struct Writing<'a>(&'a References, &'a str);
+
+impl Drop for Writing<'_> {
+    fn drop(&mut self) {
+        self.0.suspect(self.1);
+    }
 }
 
 #[tonic::async_trait]
@@ -37,13 +46,13 @@ impl LayerStore for Layers {
     type ReadStream = Replies<LayerChunk>;
 
     async fn missing(&self, call: Request<LayerIds>) -> Result<Response<LayerIds>> {
-        let mut ids = Vec::new();
-        for id in call.into_inner().ids {
-            let stored = self.directory.path(&id).is_ok_and(|path| path.exists());
-            if !stored && self.records.get(&keys::foreign_layer(&id))?.is_none() {
-                ids.push(id);
-            }
-        }
+        let look = |id: String| async move {
+            let is_there = self.bucket.contains(checked(&id)?).await?
+                || self.records.get(&keys::foreign_layer(&id)).await?.is_some();
+            Result::<_>::Ok((!is_there).then_some(id))
+        };
+        let looked = stream::iter(call.into_inner().ids).map(look).buffered(LOOKUPS);
+        let ids = looked.try_collect::<Vec<_>>().await?.into_iter().flatten().collect();
         Ok(Response::new(LayerIds { ids }))
     }
 
@@ -53,61 +62,49 @@ impl LayerStore for Layers {
     ) -> Result<Response<PutLayerResponse>> {
         let mut parts = call.into_inner();
         let PutLayerRequest { layer_id, size, data } = parts.message().await?.unwrap_or_default();
-        let partial = self.directory.begin().or_internal(STORING)?;
-        let mut file = File::from_std(partial.reopen().or_internal(STORING)?);
-        let (mut next, mut received) = (Some(data), 0);
-        while let Some(data) = next.filter(|_| received <= size) {
-            received += data.len() as u64;
-            file.write_all(&data).await.or_internal(STORING)?;
-            next = parts.message().await?.map(|part| part.data);
-        }
-        if received != size {
-            let message = format!("a layer of {size} bytes arrived as {received}");
-            return Err(Reason::InvalidArgument.error(message));
-        }
-        file.flush().await.or_internal(STORING)?;
-        let directory = self.directory.clone();
-        let kept = spawn_blocking(move || directory.keep(partial, &layer_id));
-        kept.await.or_internal(STORING)?.or_internal(STORING)?;
+        let _writing = Writing(&self.references, checked(&layer_id)?);
+        let data = stream::iter([Ok(data)]).chain(parts.map_ok(|part| part.data)).boxed();
+        let data = exactly(size, data, SENDER_PATIENCE, Reason::InvalidArgument);
+        self.bucket.write(&layer_id, size, data).await?;
+        metrics::counter!("coppice_bucket_bytes_total", "direction" => "written").increment(size);
         Ok(Response::new(PutLayerResponse {}))
     }
 
     async fn read(&self, call: Request<ReadLayerRequest>) -> Result<Response<Self::ReadStream>> {
         let ReadLayerRequest { layer_id, offset, length } = call.into_inner();
-        let length = length.unwrap_or(u64::MAX);
-        let (layer_size, data) = match self.records.get(&keys::foreign_layer(&layer_id))? {
-            Some(foreign) => self.read_foreign(foreign.value, offset, length).await?,
-            None => self.read_stored(&layer_id, offset, length).await?,
-        };
+        let (layer_size, data) =
+            self.read_range(checked(&layer_id)?, offset, length.unwrap_or(u64::MAX)).await?;
         let first = LayerChunk { layer_size, ..LayerChunk::default() };
         let rest = data.map_ok(|data| LayerChunk { data, layer_size: 0 });
         Ok(Response::new(stream::iter([Ok(first)]).chain(rest).boxed()))
     }
 
     async fn unreachable(&self, call: Request<LayerIds>) -> Result<Response<LayerIds>> {
-        let ids = collector::unreachable(&self.records, call.into_inner().ids).await?;
-        Ok(Response::new(LayerIds { ids }))
+        Ok(Response::new(LayerIds { ids: self.garbage_among(call.into_inner().ids).await? }))
     }
 }
 
 /// Each gives the layer's whole size, and the range.
 impl Layers {
-    async fn read_stored(
+    /// Asks the record store only as a last resort, so that guests read on while it is down.
+    async fn read_range(
         &self,
         id: &str,
         offset: u64,
         length: u64,
     ) -> Result<(u64, Replies<Bytes>)> {
-        let mut file = match File::open(self.directory.path(id).or_internal(READING)?).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Err(Reason::DataLost.error(format!("layer {id} is not in storage")));
-            }
-            opened => opened.or_internal(READING)?,
-        };
-        let size = file.metadata().await.or_internal(READING)?.len();
-        file.seek(SeekFrom::Start(offset)).await.or_internal(READING)?;
-        let chunks = ReaderStream::with_capacity(file.take(length), CHUNK_BYTES);
-        Ok((size, chunks.map(|data| data.or_internal(READING)).boxed()))
+        let key = keys::foreign_layer(id);
+        if let Some(foreign) = self.foreign.get(&key) {
+            return self.read_foreign(foreign.value.clone(), offset, length).await;
+        }
+        if let Some((size, data)) = self.bucket.read(id, offset, length).await? {
+            let due = length.min(size.saturating_sub(offset));
+            metrics::counter!("coppice_bucket_bytes_total", "direction" => "read").increment(due);
+            return Ok((size, exactly(due, data, BUCKET_PATIENCE, Reason::Unavailable)));
+        }
+        let lost = || Reason::DataLost.error(format!("layer {id} is not in storage"));
+        let foreign = self.records.get(&key).await?.ok_or_else(lost)?;
+        self.read_foreign(foreign.value, offset, length).await
     }
 
     async fn read_foreign(
@@ -125,4 +122,9 @@ impl Layers {
         };
         Ok((size, data))
     }
+}
+
+fn checked(id: &str) -> Result<&str> {
+    let invalid = || Reason::InvalidArgument.error(format!("{id:.64} is not a layer id"));
+    ids::is_layer(id).then_some(id).ok_or_else(invalid)
 }
