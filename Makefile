@@ -6,14 +6,16 @@ CARGO ?= cargo
 # for the whole workspace, so that every program shares one build of the dependencies.
 RELEASE = MAKEFLAGS= RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/scripts/rustc-wrapper cargo build --release --locked \
 	--target-dir target --workspace --exclude coppice-tests
+PROGRAMS = coppiced coppice envd
+CLUSTER_PROGRAMS = coppice-cluster coppice-gateway coppice-node coppice-scheduler coppice-snapshotd
 VENV = echo "==> Installing $<" && python3 -m venv --clear $(@D) && \
 	$(@D)/bin/pip install --quiet --no-deps --requirement $< && touch $@
 TESTING = CARGO=$(CARGO) COPPICE_ASSETS=$(CURDIR)/target/test-assets
 
 MAKEFLAGS += --no-print-directory
 .SILENT:
-.PHONY: help demo serve bench build programs assets initramfs packages test-packages test-assets \
-	lint test test-unit test-qemu test-firecracker test-e2b
+.PHONY: help demo serve bench build build-cluster programs assets initramfs packages \
+	test-packages test-assets lint test test-unit test-qemu test-cluster test-firecracker test-e2b test-python
 
 help:
 	sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-17s %s\n", $$1, $$2 }'
@@ -32,12 +34,16 @@ bench: build target/bench-python/installed ## time create, exec, snapshot, fork 
 	cargo build --locked --target-dir target --workspace --example images
 	COPPICE_ASSETS=target/assets COPPICE_HYPERVISOR=$${COPPICE_HYPERVISOR:-auto} target/debug/examples/images
 
-build: packages ## the programs in target/release, and all that they boot
-	$(MAKE) -j2 programs assets
+build: packages ## coppiced and coppice in target/release, and all that they boot
+	$(MAKE) -j2 programs assets $(MEANWHILE)
 	scripts/assets/initramfs target/release/envd
 
+build-cluster: ## those, and the cluster's programs
+	scripts/packages cluster
+	$(MAKE) build PROGRAMS="$(PROGRAMS) $(CLUSTER_PROGRAMS)"
+
 programs: packages
-	$(RELEASE) --bin coppiced --bin coppice --bin envd
+	$(RELEASE) $(PROGRAMS:%=--bin %)
 
 assets: target/assets/vmlinux target/assets/base.tar target/assets/firecracker ## kernel, base image and Firecracker
 
@@ -60,7 +66,8 @@ target/assets/firecracker: | packages
 packages:
 	scripts/packages run
 
-test: build test-assets target/tools/installed ## all of the below
+test: test-packages ## all of the below, with little run twice
+	$(MAKE) build-cluster MEANWHILE="test-assets target/tools/installed"
 	$(TESTING) scripts/test all
 	echo "==> All tests passed"
 
@@ -73,11 +80,17 @@ test-unit: build test-assets ## each crate's own tests
 test-qemu: build test-assets ## end-to-end tests on QEMU and FUSE; ARGS filter them
 	$(TESTING) scripts/test qemu $(ARGS)
 
-test-firecracker: build test-assets ## the same on Firecracker, jailer, KVM and ublk
+test-cluster: build-cluster test-assets ## a real cluster's own tests, and the end-to-end and E2B tests through one
+	$(TESTING) scripts/test cluster $(ARGS)
+
+test-firecracker: build test-assets ## end-to-end tests on Firecracker, jailer, KVM and ublk
 	$(TESTING) scripts/test firecracker $(ARGS)
 
 test-e2b: build test-assets ## the published E2B SDKs and CLI against real VMs
 	$(TESTING) scripts/test e2b $(ARGS)
+
+test-python: build test-assets ## the Python client and its examples
+	$(TESTING) scripts/test python $(ARGS)
 
 test-packages:
 	scripts/packages test
@@ -85,6 +98,7 @@ test-packages:
 test-assets: test-packages assets target/rig-kernel/version
 	scripts/assets/for-tests
 	scripts/assets/registry
+	scripts/assets/servers
 
 # The cloud kernel lacks 9p, through which the rig sees the host's files.
 target/rig-kernel/version: | test-packages

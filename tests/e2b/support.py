@@ -1,11 +1,10 @@
-"""What the tests need besides an SDK: bare HTTP, waiting, and coppiced's memory."""
+"""What the tests need besides an SDK: bare HTTP, waiting, and the server's memory."""
 
 import contextlib
 import json
 import os
 import re
 import struct
-import subprocess
 import threading
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import httpx
 
 URL = os.environ["E2B_API_URL"]
+SERVICES = [Path("/proc", pid) for pid in os.environ["COPPICE_SERVER_PIDS"].split()]
 MIB = 1 << 20
 # Generous, since guests may be emulated on a busy machine.
 PATIENCE = 180
@@ -58,17 +58,19 @@ def eventually(condition):
     return result
 
 
+def server_log():
+    return "".join((service / "fd/2").read_text() for service in SERVICES)
+
+
 def server_processes():
-    """coppiced and its disk server, which share a program and a mount namespace."""
-    listener = subprocess.check_output(["ss", "-Hltnp", f"src {URL.removeprefix('http://')}"])
-    pid = re.search(r"pid=(\d+)", listener.decode())[1]
+    """The services, and the disk servers, which share a node's program and namespaces."""
 
     def identity(process):
         with contextlib.suppress(OSError):
-            return (process / "exe").readlink(), (process / "ns/mnt").readlink()
+            return [(process / link).readlink() for link in ["exe", "ns/mnt", "ns/net"]]
 
-    server = identity(Path("/proc", pid))
-    return [process for process in Path("/proc").glob("[0-9]*") if identity(process) == server]
+    services = [identity(service) for service in SERVICES]
+    return [process for process in Path("/proc").glob("[0-9]*") if identity(process) in services]
 
 
 @contextlib.contextmanager

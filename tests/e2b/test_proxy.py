@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 from e2b import SandboxState
-from support import MIB, PATIENCE, URL, envd_headers, eventually, server_processes
+from support import MIB, PATIENCE, URL, envd_headers, eventually, server_log
 from websockets.sync.client import connect
 
 PORT = 8000
@@ -178,9 +178,8 @@ def test_the_sdk_works_by_domain_alone_with_many_commands_on_http2(site, wildcar
 def test_the_access_log_has_the_request_and_none_of_its_secrets(site):
     with by_header(site) as client:
         client.get("/logged?key=query-secret", headers=envd_headers(site))
-    log = server_processes()[0] / "fd/2"
-    eventually(lambda: "/logged" in log.read_text())
-    [line] = [line for line in log.read_text().splitlines() if "/logged" in line]
+    eventually(lambda: "/logged" in server_log())
+    [line] = [line for line in server_log().splitlines() if "/logged" in line]
     assert site.sandbox_id in line
     for secret in ["query-secret", envd_headers(site)["X-Access-Token"], os.environ["E2B_API_KEY"]]:
-        assert secret not in log.read_text()
+        assert secret not in server_log()

@@ -40,3 +40,23 @@ impl SandboxExt for Sandbox {
         self.children(1).await.remove(0)
     }
 }
+
+/// A guest process that keeps words in its memory and nowhere else.
+pub struct Memory;
+
+impl Memory {
+    pub async fn start(sandbox: &Sandbox) -> Self {
+        let keep = "while read -r word <&3; do words+=($word); echo ${words[*]} >&4; done";
+        let pipes = "3<>/tmp/memory.in 4<>/tmp/memory.out";
+        sandbox.sh(format!("mkfifo /tmp/memory.{{in,out}}; ({keep}) {pipes} &")).await;
+        Self
+    }
+
+    /// Gives it one more word, and returns all that it has.
+    pub async fn add(&self, sandbox: &Sandbox, word: &str) -> String {
+        let pipes = "3<>/tmp/memory.in 4<>/tmp/memory.out";
+        sandbox
+            .sh(format!("exec {pipes}; echo {word} >&3; read -r -t 60 all <&4 && echo $all"))
+            .await
+    }
+}

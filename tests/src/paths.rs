@@ -1,19 +1,14 @@
 //! What is under test, as the environment chooses it.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-};
+use std::{env, path::PathBuf};
 
-/// The checkout.
-pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("tests/ lies in the checkout")
-}
+use coppice_test_servers::chosen_path as chosen;
+pub use coppice_test_servers::root;
 
 /// A built program, such as `coppice`.
 pub fn program(name: &str) -> PathBuf {
     let path = programs().join(name);
-    assert!(path.exists(), "{} is missing: run `make build`", path.display());
+    assert!(path.exists(), "{} is missing: run `make build-cluster`", path.display());
     path
 }
 
@@ -35,16 +30,10 @@ pub fn disk_front_end() -> &'static str {
     }
 }
 
-fn programs() -> PathBuf {
-    chosen("COPPICE_PROGRAMS", "target/release")
-}
-
-/// On the filesystem of the prepared data directories, whose layers are linked and not copied.
 pub(crate) fn scratch() -> PathBuf {
     chosen("COPPICE_WORK_DIR", "target").join("tmp")
 }
 
-/// A relative path starts at the checkout, since cargo runs tests elsewhere.
-fn chosen(variable: &str, default: &str) -> PathBuf {
-    root().join(env::var_os(variable).unwrap_or_else(|| default.into()))
+fn programs() -> PathBuf {
+    chosen("COPPICE_PROGRAMS", "target/release")
 }

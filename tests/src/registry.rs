@@ -11,10 +11,11 @@ use std::{
 };
 
 use coppice_client::v1;
+use coppice_test_servers::Scratch;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{PATIENCE, TestImage, paths, scratch::Scratch};
+use crate::{PATIENCE, TestImage, paths};
 
 pub const USER: &str = "trainer";
 pub const PASSWORD: &str = "open-sesame";
@@ -39,7 +40,7 @@ pub struct Registry {
 
 impl Registry {
     pub fn start(auth: Auth) -> Self {
-        let mut scratch = Scratch::new();
+        let mut scratch = Scratch::new("registry");
         let directory = scratch.path().to_owned();
         let listen = || TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, tokens) = (listen().local_addr().unwrap().to_string(), listen());

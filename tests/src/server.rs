@@ -3,21 +3,18 @@ use std::{
     io::{BufRead, BufReader},
     path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
-    sync::OnceLock,
     thread,
     time::{Duration, Instant},
 };
 
 use coppice_client::{Client, ClientEnv, Settings};
+use coppice_test_servers::Scratch;
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
 
-use crate::{Footprint, PATIENCE, log::Log, paths, scratch::Scratch, watchdog::Watchdog};
-
-/// Small pools, so that both their hits and their misses are tested.
-const SHARED_FLAGS: &[&str] = &["--spare-vms", "2", "--warm-guests", "1"];
+use crate::{Footprint, PATIENCE, Shared, log::Log, paths, watchdog::Watchdog};
 
 /// A real `coppiced` on free loopback ports, with a data directory of its own and `base` ready.
 pub struct Server {
@@ -31,7 +28,7 @@ impl Server {
     /// Starts a private server with no pools, unless `flags` ask for them. It is started from the
     /// calling thread, and so in that thread's network namespace.
     pub fn start(flags: &[&str]) -> Self {
-        let scratch = Scratch::new();
+        let scratch = Scratch::new("server");
         let flags = flags.iter().map(|&flag| flag.into()).collect();
         let mut server = Self { process: None, flags, watchdog: None, scratch };
         let copied =
@@ -44,15 +41,14 @@ impl Server {
     }
 
     /// The server that most tests use, through [`crate::tenant`].
-    pub fn shared() -> &'static Self {
-        static SHARED: OnceLock<Option<Server>> = OnceLock::new();
-        let start = || {
-            let mut server = Self::start(SHARED_FLAGS);
-            server.watchdog = None;
-            server
-        };
-        let shared = SHARED.get_or_init(|| std::panic::catch_unwind(start).ok());
-        shared.as_ref().expect("the shared server did not start: see the first failure")
+    pub fn shared() -> &'static Shared {
+        Shared::get()
+    }
+
+    /// For one that outlives any single test's deadline.
+    pub(crate) fn unwatched(mut self) -> Self {
+        self.watchdog = None;
+        self
     }
 
     /// A `coppiced` command line for this server's data directory.
@@ -98,8 +94,7 @@ impl Server {
 
     /// A client with the administrator's key of tenant `default`.
     pub async fn client(&self) -> Client {
-        let Settings { url, api_key } = self.settings();
-        Client::connect(&url, &api_key).await.expect("connecting to coppiced")
+        Client::connect_with(&self.settings()).await.expect("connecting to coppiced")
     }
 
     pub fn url(&self) -> String {
@@ -130,7 +125,7 @@ impl Server {
     }
 
     pub(crate) fn log_from_now(&self) -> Log {
-        Log::from_now(self.log_path())
+        Log::from_now([("coppiced".into(), self.log_path())])
     }
 
     fn log_path(&self) -> PathBuf {

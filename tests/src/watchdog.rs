@@ -13,7 +13,7 @@ const LONGEST_TEST: Duration = Duration::from_secs(600);
 /// Lives as long as a test. Ends the run if the test hangs, and leaves the server's log in the
 /// test's output, which libtest shows if it failed.
 pub(crate) struct Watchdog {
-    log: Log,
+    log: Option<Log>,
     _alive: Sender<()>,
 }
 
@@ -29,12 +29,21 @@ impl Watchdog {
                 process::exit(101);
             }
         });
-        Self { log, _alive: alive }
+        Self { log: Some(log), _alive: alive }
+    }
+
+    /// For programs that show their own logs when a test fails.
+    pub(crate) fn only_for_hangs(log: Log) -> Self {
+        let mut watchdog = Self::start(log);
+        watchdog.log = None;
+        watchdog
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        eprint!("{}", self.log.tail());
+        if let Some(log) = &self.log {
+            eprint!("{}", log.tail());
+        }
     }
 }

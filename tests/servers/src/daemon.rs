@@ -14,19 +14,20 @@ use nix::{
 
 use crate::Scratch;
 
-const LONGEST_START: Duration = Duration::from_secs(180);
+const PATIENCE: Duration = Duration::from_secs(180);
 const SHOWN_LINES: usize = 25;
 
-/// What the three servers have in common. Each dereferences to it.
+/// A server's process, directory and log. Each of the three servers dereferences to one.
 pub struct Daemon {
-    name: &'static str,
+    name: String,
     process: Option<Child>,
+    log_start: usize,
     scratch: Scratch,
 }
 
 impl Daemon {
-    pub(crate) fn new(name: &'static str) -> Self {
-        Self { name, process: None, scratch: Scratch::new(name) }
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), process: None, log_start: 0, scratch: Scratch::new(name) }
     }
 
     /// Sends SIGKILL, so that connections are reset and refused.
@@ -35,6 +36,19 @@ impl Daemon {
         let _ = process.kill();
         self.scratch.set_server(None);
         let _ = process.wait();
+    }
+
+    /// Sends SIGTERM, and expects a clean exit.
+    pub fn stop(&mut self) {
+        self.signal(Signal::SIGTERM);
+        let began = Instant::now();
+        while self.is_running() {
+            assert!(began.elapsed() < PATIENCE, "{} did not stop", self.name);
+            thread::sleep(Duration::from_millis(20));
+        }
+        self.scratch.set_server(None);
+        let status = self.process.take().and_then(|mut process| process.wait().ok());
+        assert!(status.is_some_and(|it| it.success()), "{} ended with {status:?}", self.name);
     }
 
     /// Sends SIGSTOP, so that connections stay open and get no answer.
@@ -46,41 +60,59 @@ impl Daemon {
         self.signal(Signal::SIGCONT);
     }
 
-    /// What it has logged since it last started.
-    pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.log_path()).unwrap_or_default()).into()
+    pub fn is_running(&mut self) -> bool {
+        self.process.as_mut().is_some_and(|process| matches!(process.try_wait(), Ok(None)))
     }
 
-    pub(crate) fn directory(&self) -> &Path {
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().expect("the server is not running").id()
+    }
+
+    /// What it has logged since it last started.
+    pub fn log(&self) -> String {
+        let log = fs::read(self.log_path()).unwrap_or_default();
+        String::from_utf8_lossy(&log[self.log_start..]).into()
+    }
+
+    /// The file with the output of all its lives.
+    pub fn log_path(&self) -> PathBuf {
+        self.directory().join("log")
+    }
+
+    pub fn directory(&self) -> &Path {
         self.scratch.path()
     }
 
-    pub(crate) fn spawn(&mut self, command: &mut Command) {
+    /// Runs it in its directory.
+    pub fn spawn(&mut self, command: &mut Command) {
         assert!(self.process.is_none(), "{} is still running", self.name);
-        let log = File::create(self.log_path()).expect("creating the log");
+        let log = File::options().create(true).append(true).open(self.log_path());
+        let log = log.expect("opening the log");
+        self.log_start = log.metadata().map_or(0, |file| file.len() as usize);
         command.current_dir(self.directory()).stdin(Stdio::null());
         command.stdout(log.try_clone().expect("sharing the log")).stderr(log);
         let process = self.process.insert(command.spawn().expect("starting the server"));
-        self.scratch.set_server(Some(process.id()));
+        self.scratch.set_victim(process.id());
     }
 
-    pub(crate) fn wait_until(&mut self, mut is_ready: impl FnMut(&Self) -> bool) {
+    pub fn wait_until(&mut self, mut is_ready: impl FnMut(&Self) -> bool) {
         let began = Instant::now();
         while !is_ready(self) {
-            let ended = self.process.as_mut().and_then(|process| process.try_wait().ok()?);
-            assert!(ended.is_none(), "{} ended before it was ready", self.name);
-            assert!(began.elapsed() < LONGEST_START, "{} did not become ready", self.name);
+            assert!(self.is_running(), "{} ended before it was ready", self.name);
+            assert!(began.elapsed() < PATIENCE, "{} did not become ready", self.name);
             thread::sleep(Duration::from_millis(50));
         }
     }
 
-    fn signal(&self, signal: Signal) {
-        let process = self.process.as_ref().expect("the server is not running");
-        kill(Pid::from_raw(process.id() as i32), signal).expect("signalling the server");
+    pub(crate) fn copy_data(&self, seed: Option<&Path>, flags: &str) {
+        if let Some(seed) = seed {
+            let mut copy = Command::new("cp");
+            output(copy.arg(flags).arg(seed).arg(self.directory().join("data"))).expect("copying");
+        }
     }
 
-    fn log_path(&self) -> PathBuf {
-        self.directory().join("log")
+    fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid() as i32), signal).expect("signalling the server");
     }
 }
 
@@ -118,14 +150,14 @@ macro_rules! dereferences_to_daemon {
 pub(crate) use dereferences_to_daemon;
 
 /// Below the ports that the kernel hands out, so that nobody takes it while its server is down.
-pub(crate) fn free_address(ip: IpAddr) -> SocketAddr {
+pub fn free_address(ip: IpAddr) -> SocketAddr {
     let bind = |_| TcpListener::bind((ip, rand::random_range(10_000..32_000))).ok();
     let listener = (0..100).find_map(bind).unwrap_or_else(|| panic!("cannot listen on {ip}"));
     listener.local_addr().expect("a bound address")
 }
 
 /// Its standard output, or else its standard error.
-pub(crate) fn output(command: &mut Command) -> Result<String, String> {
+pub fn output(command: &mut Command) -> Result<String, String> {
     let output = command.stdin(Stdio::null()).output().map_err(|error| error.to_string())?;
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }

@@ -1,5 +1,6 @@
 use std::{
     net::{IpAddr, SocketAddr},
+    path::PathBuf,
     process::Command,
 };
 
@@ -22,21 +23,23 @@ dereferences_to_daemon!(Etcd);
 
 impl Etcd {
     pub fn start() -> Self {
-        Self::start_on(LOOPBACK, Security::Plain)
+        Self::start_on(LOOPBACK, Security::Plain, None)
     }
 
     /// It wants both the client certificate of [`Self::tls`] and [`USER`]'s password.
     pub fn start_secure() -> Self {
-        Self::start_on(LOOPBACK, Security::Secure)
+        Self::start_on(LOOPBACK, Security::Secure, None)
     }
 
-    pub fn start_on(ip: IpAddr, security: Security) -> Self {
+    /// `seed` is the `data` directory of an earlier one as secure, to start from a copy of.
+    pub fn start_on(ip: IpAddr, security: Security, seed: Option<PathBuf>) -> Self {
         let daemon = Daemon::new("etcd");
+        daemon.copy_data(seed.as_deref(), "-a");
         let tls = Tls::if_secure(security, daemon.directory(), ip);
         let (address, peer_address) = (free_address(ip), free_address(LOOPBACK));
         let mut etcd = Self { address, peer_address, tls, daemon };
         etcd.start_again();
-        if security == Security::Secure {
+        if security == Security::Secure && seed.is_none() {
             for user in ["root", USER] {
                 etcd.ctl(&["user", "add", &format!("{user}:{PASSWORD}")]);
                 etcd.ctl(&["user", "grant-role", user, "root"]);

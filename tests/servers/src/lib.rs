@@ -17,7 +17,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use daemon::Daemon;
+pub use daemon::{Daemon, free_address, output};
 pub use etcd::Etcd;
 pub use kafka::Kafka;
 pub use s3::S3;
@@ -28,7 +28,7 @@ pub use tls::Tls;
 pub const USER: &str = "coppice";
 pub const PASSWORD: &str = "a-secret-of-the-tests";
 
-const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 /// Whether a server insists on TLS and a login.
 #[derive(Clone, Copy, PartialEq)]

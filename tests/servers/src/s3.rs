@@ -1,5 +1,6 @@
 use std::{
     net::{IpAddr, SocketAddr},
+    path::PathBuf,
     process::Command,
 };
 
@@ -24,19 +25,24 @@ impl S3 {
     pub const REGION: &str = "us-east-1";
 
     pub fn start() -> Self {
-        Self::start_on(LOOPBACK, Security::Plain)
+        Self::start_on(LOOPBACK, Security::Plain, None)
     }
 
     pub fn start_secure() -> Self {
-        Self::start_on(LOOPBACK, Security::Secure)
+        Self::start_on(LOOPBACK, Security::Secure, None)
     }
 
-    pub fn start_on(ip: IpAddr, security: Security) -> Self {
+    /// `seed` is the `data` directory of an earlier one, to start from a copy of.
+    pub fn start_on(ip: IpAddr, security: Security, seed: Option<PathBuf>) -> Self {
         let daemon = Daemon::new("minio");
+        // MinIO replaces files and never changes one, so the copy can share them.
+        daemon.copy_data(seed.as_deref(), "-al");
         let tls = Tls::if_secure(security, daemon.directory(), ip);
         let mut s3 = Self { address: free_address(ip), tls, daemon };
         s3.start_again();
-        output(s3.curl(Self::BUCKET).arg("-XPUT")).expect("making the bucket");
+        if seed.is_none() {
+            output(s3.curl(Self::BUCKET).arg("-XPUT")).expect("making the bucket");
+        }
         s3
     }
 

@@ -6,14 +6,14 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-/// Reads process ids, of which the last counts, until its input ends.
+/// Reads lines of a signal and a process id, of which the last counts, until its input ends.
 const JANITOR: &str = r#"
-    while read -r line; do pid=$line; done
-    if [ -n "$pid" ] && kill "$pid"; then
-        kill -CONT "$pid"
+    while read -r first second; do signal=$first pid=$second; done
+    if [ -n "$pid" ] && kill -s "$signal" "$pid"; then
         timeout 30 tail --pid="$pid" -s 0.05 -f /dev/null || kill -KILL "$pid"
     fi
-    rm -rf --one-file-system "$0"
+    # The server's children may write a little longer.
+    for _ in 1 2 3; do rm -rf --one-file-system "$0" && exit; sleep 1; done
 "#;
 
 /// A server's directory. Another process stops the server and removes the directory, so that this
@@ -49,9 +49,18 @@ impl Scratch {
 
     /// Names the process to stop at the end.
     pub fn set_server(&mut self, pid: Option<u32>) {
+        self.tell_janitor("TERM", pid);
+    }
+
+    /// Names the process to kill at the end.
+    pub fn set_victim(&mut self, pid: u32) {
+        self.tell_janitor("KILL", Some(pid));
+    }
+
+    fn tell_janitor(&mut self, signal: &str, pid: Option<u32>) {
         let input = self.janitor.stdin.as_mut().expect("stdin is piped");
         let pid = pid.map(|pid| pid.to_string()).unwrap_or_default();
-        writeln!(input, "{pid}").expect("the janitor is gone");
+        writeln!(input, "{signal} {pid}").expect("the janitor is gone");
     }
 }
 

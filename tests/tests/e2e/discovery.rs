@@ -40,10 +40,13 @@ async fn reflection_lists_the_public_services_and_no_internal_one() {
 
 #[tokio::test]
 async fn the_node_runs_the_hypervisor_and_disk_front_end_under_test() {
-    let [node] = tenant().await.describe().await.unwrap().nodes.try_into().unwrap();
-    assert_eq!(
-        (node.hypervisor, &*node.disk_front_end),
-        (paths::hypervisor(), paths::disk_front_end())
-    );
-    assert!(!node.hypervisor_version.is_empty() && !node.hypervisor_reason.is_empty());
+    let nodes = tenant().await.describe().await.unwrap().nodes;
+    assert_eq!(nodes.len(), Server::shared().nodes());
+    for node in nodes {
+        assert_eq!(
+            (node.hypervisor, &*node.disk_front_end),
+            (paths::hypervisor(), paths::disk_front_end())
+        );
+        assert!(!node.hypervisor_version.is_empty() && !node.hypervisor_reason.is_empty());
+    }
 }

@@ -3,30 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use coppice_client::{Sandbox, time, v1};
+pub use coppice_tests::Memory;
 use coppice_tests::{SandboxExt, eventually};
 
 /// A script after which reads come from the guest's disk.
 pub const FORGET_CACHE: &str = "sync; sudo sysctl -q vm.drop_caches=3";
-
-/// A guest process that keeps words in its memory and nowhere else.
-pub struct Memory;
-
-impl Memory {
-    pub async fn start(sandbox: &Sandbox) -> Self {
-        let keep = "while read -r word <&3; do words+=($word); echo ${words[*]} >&4; done";
-        let pipes = "3<>/tmp/memory.in 4<>/tmp/memory.out";
-        sandbox.sh(format!("mkfifo /tmp/memory.{{in,out}}; ({keep}) {pipes} &")).await;
-        Self
-    }
-
-    /// Gives it one more word, and returns all that it has.
-    pub async fn add(&self, sandbox: &Sandbox, word: &str) -> String {
-        let pipes = "3<>/tmp/memory.in 4<>/tmp/memory.out";
-        sandbox
-            .sh(format!("exec {pipes}; echo {word} >&3; read -r -t 60 all <&4 && echo $all"))
-            .await
-    }
-}
 
 /// Changes when the guest boots, and only then.
 pub async fn boot_marker(sandbox: &Sandbox) -> String {

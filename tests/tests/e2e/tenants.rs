@@ -66,8 +66,7 @@ async fn a_revoked_key_stops_working_and_the_tenants_other_key_goes_on() {
 async fn a_keys_secret_is_neither_stored_nor_logged() {
     let (tenant, server) = (tenant().await, Server::shared());
     tenant.describe().await.unwrap();
-    let records = std::fs::read(server.data_dir().join("records.redb")).unwrap();
-    let stored = |text: &str| records.windows(text.len()).any(|bytes| bytes == text.as_bytes());
-    assert!(stored(&tenant.name) && !stored(&tenant.api_key));
+    let records = server.records();
+    assert!(records.contains(&tenant.name) && !records.contains(&tenant.api_key));
     assert!(!server.log().contains(&tenant.api_key));
 }
