@@ -10,7 +10,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use crate::{
     operation::{Operation, Tracing},
-    propagation, traces,
+    phases, propagation, traces,
 };
 
 /// Of a request's span.
@@ -26,6 +26,8 @@ pub struct Call {
     pub span: Span,
     operation: &'static str,
     sampled: bool,
+    /// Passed on within this process, by a server that counts it already.
+    relayed: bool,
     arrived: Instant,
     outcome: Option<&'static str>,
 }
@@ -36,7 +38,9 @@ impl Call {
         let (span, sampled) = traced_span(operation, request.headers()).unwrap_or_else(|| {
             (info_span!(target: TARGET, parent: None, UNTRACED, operation = operation.name), false)
         });
-        Self { span, operation: operation.name, sampled, arrived: Instant::now(), outcome: None }
+        let operation = operation.name;
+        let relayed = phases::current_operation().is_some_and(|outer| *outer == *operation);
+        Self { span, operation, sampled, relayed, arrived: Instant::now(), outcome: None }
     }
 
     pub fn saw_head(&mut self, status: StatusCode, headers: &HeaderMap) {
@@ -72,10 +76,12 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         let (operation, outcome) = (self.operation, self.outcome.unwrap_or("CANCELLED"));
-        metrics::histogram!("coppice_request_seconds", "operation" => operation)
-            .record(self.arrived.elapsed());
-        metrics::counter!("coppice_requests_total", "operation" => operation, "outcome" => outcome)
+        if !self.relayed {
+            metrics::histogram!("coppice_request_seconds", "operation" => operation)
+                .record(self.arrived.elapsed());
+            metrics::counter!("coppice_requests_total", "operation" => operation, "outcome" => outcome)
             .increment(1);
+        }
         if self.sampled {
             // A span ends when it was last left.
             let _entered = self.span.enter();

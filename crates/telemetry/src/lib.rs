@@ -5,6 +5,7 @@
 //! servers in [`ServerLayer`], and wrap their links with [`traced`].
 
 mod call;
+mod child;
 mod config;
 mod logs;
 mod operation;
@@ -21,6 +22,7 @@ use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 
 pub use crate::{
+    child::{include_child, serve_to_parent},
     config::{Config, LogFormat},
     prometheus::serve,
     propagation::traced,

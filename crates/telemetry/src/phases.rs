@@ -3,12 +3,17 @@
 use std::{fmt, sync::Arc, time::Instant};
 
 use tracing::{
-    Subscriber,
+    Span, Subscriber,
     field::{Field, Visit},
     level_filters::LevelFilter,
     span::{Attributes, Id},
 };
-use tracing_subscriber::{Layer, filter::filter_fn, layer::Context, registry::LookupSpan};
+use tracing_subscriber::{
+    Layer, Registry,
+    filter::filter_fn,
+    layer::Context,
+    registry::{LookupSpan, SpanRef},
+};
 
 use crate::call;
 
@@ -17,6 +22,17 @@ pub const TARGET: &str = "phase";
 pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
     let wanted = filter_fn(|it| it.is_span() && [TARGET, call::TARGET].contains(&it.target()));
     Phases.with_filter(wanted.with_max_level_hint(LevelFilter::INFO))
+}
+
+/// Of the request that the caller is serving, if metrics are on.
+pub fn current_operation() -> Option<Arc<str>> {
+    Span::current().with_subscriber(|(id, subscriber)| {
+        operation_of(&subscriber.downcast_ref::<Registry>()?.span(id)?)
+    })?
+}
+
+fn operation_of<'a>(span: &SpanRef<'a, impl LookupSpan<'a>>) -> Option<Arc<str>> {
+    span.scope().find_map(|it| it.extensions().get::<OperationName>()?.0.clone())
 }
 
 struct Phases;
@@ -53,8 +69,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Phases {
         let Some(span) = context.span(&id) else { return };
         let Some(Timing { began, left }) = span.extensions_mut().remove() else { return };
         let operation =
-            span.scope().find_map(|it| it.extensions().get::<OperationName>()?.0.clone());
-        let operation = operation.map_or("background".into(), metrics::SharedString::from);
+            operation_of(&span).map_or("background".into(), metrics::SharedString::from);
         metrics::histogram!("coppice_phase_seconds", "operation" => operation, "phase" => span.name())
             .record(left.unwrap_or_else(Instant::now) - began);
     }

@@ -7,7 +7,7 @@ use http::header::CONTENT_TYPE;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tokio::{net::TcpListener, task::spawn_blocking};
 
-use crate::{Config, Error, process};
+use crate::{Config, Error, child, process};
 
 const SECONDS: [f64; 18] = [
     0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0,
@@ -44,15 +44,17 @@ pub async fn serve(config: &Config) -> Result<Option<SocketAddr>, Error> {
     let listener = TcpListener::bind(address).await.map_err(refused)?;
     let bound = listener.local_addr().map_err(refused)?;
     let metrics = async || {
-        let text = spawn_blocking(render).await.unwrap_or_default();
-        ([(CONTENT_TYPE, "text/plain; version=0.0.4")], text)
+        ([(CONTENT_TYPE, "text/plain; version=0.0.4")], child::added_to(render().await).await)
     };
     let routes = Router::new().route("/metrics", get(metrics)).route("/healthz", get("ok\n"));
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(Some(bound))
 }
 
-fn render() -> String {
-    process::measure();
-    METRICS.get().map(PrometheusHandle::render).unwrap_or_default()
+pub async fn render() -> String {
+    let render = || {
+        process::measure();
+        METRICS.get().map(PrometheusHandle::render)
+    };
+    spawn_blocking(render).await.ok().flatten().unwrap_or_default()
 }

@@ -118,6 +118,9 @@ async fn metrics_name_operations_phases_and_outcomes_and_no_callers_path() {
         let mut in_process =
             SchedulerClient::new(Link::new(ServerLayer.layer(services::refusing())));
         in_process.place(coppice_proto::internal::PlaceRequest::default()).await.unwrap_err();
+        let inner = Link::new(ServerLayer.layer(services::refusing()));
+        let mut relaying = SchedulerClient::new(Link::new(ServerLayer.layer(inner)));
+        relaying.place(coppice_proto::internal::PlaceRequest::default()).await.unwrap_err();
         let web = axum::Router::new().route("/", axum::routing::get("hello")).layer(ServerLayer);
         for path in ["/", "/made-up"] {
             let request = http::Request::get(path).body(axum::body::Body::empty()).unwrap();
@@ -129,7 +132,7 @@ async fn metrics_name_operations_phases_and_outcomes_and_no_callers_path() {
         let metrics = get(address, "/metrics").await;
         for line in [
             r#"coppice_requests_total{operation="Sandboxes.Create",outcome="OK"} 1"#,
-            r#"coppice_requests_total{operation="Scheduler.Place",outcome="NO_CAPACITY"} 1"#,
+            r#"coppice_requests_total{operation="Scheduler.Place",outcome="NO_CAPACITY"} 2"#,
             r#"coppice_requests_total{operation="other",outcome="OK"} 1"#,
             r#"coppice_requests_total{operation="http",outcome="OK"} 1"#,
             r#"coppice_requests_total{operation="http",outcome="HTTP_4XX"} 1"#,
@@ -144,6 +147,22 @@ async fn metrics_name_operations_phases_and_outcomes_and_no_callers_path() {
             assert!(metrics.contains(line), "{line} is not in\n{metrics}");
         }
         assert!(!metrics.contains("made-up"));
+
+        // This process plays its own child.
+        let directory = tempfile::tempdir().unwrap();
+        let socket = directory.path().join("metrics");
+        coppice_telemetry::include_child("child", &socket);
+        assert!(get(address, "/metrics").await.contains("coppice_process_descriptors "));
+        coppice_telemetry::serve_to_parent(&socket).unwrap();
+        let both = get(address, "/metrics").await;
+        assert_eq!(both.matches("# TYPE").count(), metrics.matches("# TYPE").count());
+        for series in [
+            "coppice_process_descriptors ",
+            r#"coppice_process_descriptors{process="child"} "#,
+            r#"coppice_requests_total{process="child",operation="http",outcome="OK"} 1"#,
+        ] {
+            assert!(both.contains(series), "{series} is not in\n{both}");
+        }
     };
     let config = Config { metrics_address: "127.0.0.1:0".parse().ok(), ..Config::default() };
     in_child("", config, scene).await;
