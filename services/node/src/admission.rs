@@ -1,64 +1,191 @@
 //! Whether one more sandbox fits. Guests share pages and touch few of their own, so what counts is
 //! the memory that the host has left, not the sum of their sizes.
 
-use std::{fs, sync::Arc, thread};
+use std::{collections::BTreeMap, fs, sync::Arc, thread, time::Duration};
 
-use coppice_proto::{OrInternal, Reason, v1::Resources};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use coppice_proto::{
+    OrInternal, Reason,
+    internal::{Grant, NodeStatus, Usage},
+    v1::{NodeInfo, Priority, Resources},
+};
+use parking_lot::Mutex;
+use tokio::sync::watch;
 use tonic::Result;
 
-/// Left to the host, and to the growth of running guests.
+/// Of memory, left to the host and to the growth of running guests. Of seats, left to high priority.
 const RESERVE_SHARE: u32 = 16;
 /// What a new sandbox is expected to touch soon.
 const EXPECTED_MIB: u32 = 32;
 /// Firecracker's limit.
 const MAX_CPUS: usize = 32;
 const MAX_DISK_MIB: u32 = 1 << 20;
+/// The scheduler lets a grant expire by itself, so older claims need not be kept for it.
+const MAX_CLAIMS: usize = 4096;
+/// Memory comes free without notice.
+const LOOK_AGAIN: Duration = Duration::from_secs(1);
 
 pub struct Admission {
     pub largest: Resources,
-    seats: Arc<Semaphore>,
     seat_count: u32,
-    reserve_mib: u32,
+    total_mib: u32,
+    ledger: Arc<Ledger>,
 }
 
-/// Held for as long as a sandbox runs.
-pub type Seat = OwnedSemaphorePermit;
+#[derive(Default)]
+struct Ledger {
+    entries: Mutex<Entries>,
+    changed: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Entries {
+    taken: u32,
+    usage: BTreeMap<String, Usage>,
+    claimed: Vec<String>,
+}
+
+/// Held for as long as a VM runs.
+pub struct Seat {
+    ledger: Arc<Ledger>,
+    /// Unset for the node's own work, which counts toward no quota.
+    user: Option<(String, Resources)>,
+}
+
+/// A grant that has been presented. Dropping it tells the scheduler that its seats are counted.
+pub struct Claim {
+    ledger: Arc<Ledger>,
+    grant: Option<Grant>,
+}
 
 impl Admission {
     pub fn new(seat_count: u32) -> Result<Self> {
         let total_mib = meminfo_mib("MemTotal:")?;
-        let reserve_mib = total_mib / RESERVE_SHARE;
         let cpus =
             thread::available_parallelism().or_internal("counting CPUs")?.get().min(MAX_CPUS);
         let largest = Resources {
             cpus: cpus as u32,
-            memory_mib: total_mib - reserve_mib,
+            memory_mib: total_mib - total_mib / RESERVE_SHARE,
             disk_mib: MAX_DISK_MIB,
         };
-        let seats = Arc::new(Semaphore::new(seat_count as usize));
-        Ok(Self { largest, seats, seat_count, reserve_mib })
+        Ok(Self { largest, seat_count, total_mib, ledger: Arc::default() })
     }
 
-    pub fn admit(&self) -> Result<Seat> {
-        if self.memory_room()? == 0 {
-            return Err(Reason::NoCapacity.error("the node is out of memory"));
+    /// Without a grant, a sandbox wakes for a call that has got this far, and may use the reserve.
+    pub fn claim(&self, grant: Option<Grant>) -> Claim {
+        Claim { ledger: self.ledger.clone(), grant }
+    }
+
+    pub fn admit(&self, claim: &Claim, tenant: &str, resources: Resources) -> Result<Seat> {
+        let priority = claim.grant.as_ref().map_or(Priority::High, Grant::priority);
+        self.seat(priority, Some((tenant.into(), resources)))
+    }
+
+    /// For a builder or a first boot, which sandboxes are waiting for.
+    pub async fn wait_for_seat(&self) -> Result<Seat> {
+        let mut changes = self.changes();
+        loop {
+            match self.seat(Priority::High, None) {
+                Err(error) if Reason::of(&error) == Some(Reason::NoCapacity) => {
+                    drop(tokio::time::timeout(LOOK_AGAIN, changes.changed()).await);
+                }
+                seat => return seat,
+            }
         }
-        self.seats.clone().try_acquire_owned().map_err(|_| {
-            Reason::NoCapacity.error(format!("the node already runs {} sandboxes", self.seat_count))
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.ledger.changed.subscribe()
+    }
+
+    /// Admission's part of the node's report. Its claims are repeated until `forget` has them.
+    pub fn status(&self) -> Result<NodeStatus> {
+        let available_mib = meminfo_mib("MemAvailable:")?;
+        let entries = self.ledger.entries.lock();
+        let room = |priority| self.room(priority, entries.taken, available_mib);
+        let info = NodeInfo {
+            largest: Some(self.largest),
+            running_sandboxes: entries.usage.values().map(|usage| usage.sandboxes).sum(),
+            room: room(Priority::Normal),
+            memory_mib: self.total_mib,
+            available_memory_mib: available_mib,
+            ..NodeInfo::default()
+        };
+        Ok(NodeStatus {
+            reserve: room(Priority::High) - info.room,
+            info: Some(info),
+            usage: entries.usage.clone(),
+            claimed_grants: entries.claimed.clone(),
+            ..NodeStatus::default()
         })
     }
 
-    pub fn running(&self) -> u32 {
-        self.seat_count - self.seats.available_permits() as u32
+    pub fn forget(&self, reported_claims: usize) {
+        let claimed = &mut self.ledger.entries.lock().claimed;
+        claimed.drain(..reported_claims.min(claimed.len()));
     }
 
-    pub fn room(&self) -> Result<u32> {
-        Ok(self.memory_room()?.min(self.seat_count - self.running()))
+    fn seat(&self, priority: Priority, user: Option<(String, Resources)>) -> Result<Seat> {
+        let available_mib = meminfo_mib("MemAvailable:")?;
+        let mut entries = self.ledger.entries.lock();
+        if self.room(priority, entries.taken, available_mib) == 0 {
+            return Err(Reason::NoCapacity.error(format!(
+                "the node is full: it runs {} sandboxes, and has {available_mib} MiB free",
+                entries.taken
+            )));
+        }
+        entries.taken += 1;
+        if let Some((tenant, resources)) = &user {
+            let usage = entries.usage.entry(tenant.clone()).or_default();
+            usage.sandboxes += 1;
+            usage.cpus += resources.cpus;
+            usage.memory_mib += u64::from(resources.memory_mib);
+        }
+        Ok(Seat { ledger: self.ledger.clone(), user })
     }
 
-    fn memory_room(&self) -> Result<u32> {
-        Ok(meminfo_mib("MemAvailable:")?.saturating_sub(self.reserve_mib) / EXPECTED_MIB)
+    fn room(&self, priority: Priority, taken: u32, available_mib: u32) -> u32 {
+        let reserve_mib = self.total_mib / RESERVE_SHARE;
+        let (held_seats, held_mib) = match priority {
+            Priority::High => (0, reserve_mib / 2),
+            _ if self.seat_count < 2 => (0, reserve_mib),
+            _ => (self.seat_count.div_ceil(RESERVE_SHARE), reserve_mib),
+        };
+        let seats = (self.seat_count - held_seats).saturating_sub(taken);
+        seats.min(available_mib.saturating_sub(held_mib) / EXPECTED_MIB)
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut entries = self.ledger.entries.lock();
+        entries.taken -= 1;
+        if let Some((tenant, resources)) = &self.user
+            && let Some(usage) = entries.usage.get_mut(tenant)
+        {
+            usage.sandboxes -= 1;
+            usage.cpus -= resources.cpus;
+            usage.memory_mib -= u64::from(resources.memory_mib);
+            if usage.sandboxes == 0 {
+                entries.usage.remove(tenant);
+            }
+        }
+        self.ledger.changed.send_replace(());
+    }
+}
+
+impl Claim {
+    pub fn is_granted(&self) -> bool {
+        self.grant.is_some()
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let claimed = &mut self.ledger.entries.lock().claimed;
+        if claimed.len() < MAX_CLAIMS {
+            claimed.extend(self.grant.take().map(|grant| grant.id));
+        }
+        self.ledger.changed.send_replace(());
     }
 }
 

@@ -1,86 +1,52 @@
 //! Create and fork: one origin, and a birth for each id.
 
-use std::sync::Arc;
-
 use coppice_proto::{
-    Reason, Replies,
-    internal::{FromSnapshot, LaunchRequest, SandboxRecord, launch_request::Source},
-    refusals,
-    v1::{ForkResult, Sandbox, fork_result},
+    Replies,
+    internal::{FromSnapshot, LaunchRequest},
+    v1::{ForkResult, fork_result},
 };
-use coppice_records::{Guard, keys};
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use tonic::Result;
 
-use crate::{
-    Node,
-    sandbox::{Anchor, Origin},
-};
+use crate::{Node, sandbox::Birth};
 
 impl Node {
-    pub(crate) async fn launch_all(
-        &self,
-        mut request: LaunchRequest,
-    ) -> Result<Replies<ForkResult>> {
-        match request.source.take() {
-            Some(Source::Snapshot(source)) => Ok(self.bear(self.origin_in(source).await?, request)),
-            Some(Source::ParentId(id)) => {
-                let node = self.clone();
-                self.ask(&id, |parent| {
-                    parent.fork(move |origin| node.bear(origin, request)).boxed()
-                })
-                .await
-            }
-            None => Err(Reason::InvalidArgument.error("a launch needs a source")),
-        }
-    }
-
-    async fn origin_in(&self, source: FromSnapshot) -> Result<Origin> {
-        let FromSnapshot { record, tenant, template, resources } = source;
-        let named = record.unwrap_or_default();
-        let snapshot = named.snapshot.clone().unwrap_or_default();
-        let (restored, booted_copy) = if snapshot.disk_only || snapshot.resources != resources {
-            let copy = self.booted_copy(named, resources.unwrap_or_default()).await?;
-            let id = copy.id().to_owned();
-            (copy, Some(id))
-        } else {
-            (named, None)
-        };
-        let anchor = Anchor {
-            guard: Guard::present(&keys::snapshot(booted_copy.as_ref().unwrap_or(&snapshot.id))),
-            gone: refusals::snapshot_not_found(&template),
-            _parent: None,
-        };
-        let record = SandboxRecord {
-            sandbox: Some(Sandbox { template, ..Sandbox::default() }),
-            tenant,
-            head: restored.manifest,
-            defaults: restored.defaults,
-            snapshot_id: snapshot.id,
-            ..SandboxRecord::default()
-        };
-        Ok(Origin { record, booted_copy, anchor: Arc::new(anchor) })
-    }
-
     /// Starts every birth at once. The stream only reports them.
-    fn bear(&self, origin: Origin, request: LaunchRequest) -> Replies<ForkResult> {
-        let births = request.sandbox_ids.iter().map(|id| {
-            let (origin, digest) = (origin.clone(), request.request_digest.clone());
-            let options = request.options.clone().unwrap_or_default();
-            // With an idempotency key, a retry can still claim the sandbox.
-            let claimable = !digest.is_empty();
-            let born = self.ask(id, |owner| owner.be_born(origin, options, digest).boxed());
-            let mut unclaimed = Unclaimed((!claimable).then(|| (self.clone(), id.clone())));
+    pub(crate) async fn launch_all(&self, request: LaunchRequest) -> Result<Replies<ForkResult>> {
+        let LaunchRequest { grant, source, sandbox_ids, options, request_digest, disk_only } =
+            request;
+        let FromSnapshot { record, tenant, template, resources } = source.unwrap_or_default();
+        let (claim, resources) = (self.admission.claim(grant), resources.unwrap_or_default());
+        self.must_take_work()?;
+        // First, so that the scheduler hears of them at once, and a first boot has a seat.
+        let admit = |_| self.admission.admit(&claim, &tenant, resources);
+        let seats: Vec<_> = sandbox_ids.iter().map(admit).collect();
+        drop(claim);
+        let origin =
+            self.origin(record.unwrap_or_default(), &template, resources, disk_only).await?;
+
+        // With an idempotency key, the id may be in use, and a retry can still claim the sandbox.
+        let keyed = !request_digest.is_empty();
+        let births = sandbox_ids.into_iter().zip(seats).zip(0..).map(|((id, seat), index)| {
+            let birth = Birth {
+                origin: origin.clone(),
+                tenant: tenant.clone(),
+                options: options.clone().unwrap_or_default(),
+                request_digest: request_digest.clone(),
+                seat,
+            };
+            let born = self.ask_of(&id, !keyed, |owner| owner.be_born(birth).boxed());
+            let mut unclaimed = Unclaimed((!keyed).then(|| (self.clone(), id)));
             born.map(move |born| {
                 unclaimed.claim();
                 let result = match born {
                     Ok(sandbox) => fork_result::Result::Sandbox(sandbox),
                     Err(error) => fork_result::Result::Failure(error.into()),
                 };
-                Ok(ForkResult { result: Some(result) })
+                Ok(ForkResult { result: Some(result), index })
             })
         });
-        births.collect::<FuturesUnordered<_>>().boxed()
+        Ok(births.collect::<FuturesUnordered<_>>().boxed())
     }
 }
 

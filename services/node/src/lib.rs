@@ -9,42 +9,46 @@ mod hypervisor;
 mod images;
 mod janitor;
 mod launch;
+mod origin;
 mod pace;
 mod route;
 mod sandbox;
 mod service;
 mod slots;
 mod snapshot;
+mod standing;
 mod templates;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
+use coppice_events::Log;
 use coppice_net::Egress;
+use coppice_peers::Membership;
 use coppice_proto::{
-    Link, OrInternal, Reason,
+    Link, OrInternal, Reason, Role,
     internal::{
-        NodeStatus, catalog_client::CatalogClient, disk_server_client::DiskServerClient,
+        Registration, catalog_client::CatalogClient, disk_server_client::DiskServerClient,
         layer_store_client::LayerStoreClient, node_server::NodeServer,
-        scheduler_client::SchedulerClient,
     },
-    v1::NodeInfo,
 };
 use coppice_records::Records;
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Result, service::Routes};
+use tracing::Instrument;
 
 use crate::{
     admission::Admission, images::Images, pace::Pace, sandbox::Owners, slots::Slots,
-    templates::Templates,
+    standing::Standing, templates::Templates,
 };
 pub use hypervisor::Hypervisor;
 
-const HEARTBEAT: Duration = Duration::from_secs(1);
-
 pub struct Config {
     pub id: String,
+    /// Where other services call it.
+    pub address: String,
     pub records: Records,
+    pub events: Log,
     pub scheduler: Link,
     pub snapshotd: Link,
     pub disk_server: Link,
@@ -69,6 +73,8 @@ pub struct Node(Arc<Parts>);
 /// What every task of a node shares.
 pub struct Parts {
     config: Config,
+    membership: Membership,
+    standing: Standing,
     admission: Admission,
     pace: Pace,
     slots: Slots,
@@ -92,7 +98,10 @@ impl std::ops::Deref for Node {
 impl Node {
     /// Settles what an earlier run left behind, and reports for work.
     pub async fn start(config: Config) -> Result<Self> {
+        let me = Registration { id: config.id.clone(), address: config.address.clone() };
         let node = Self(Arc::new(Parts {
+            membership: coppice_peers::join(&config.records, Role::Node, me).await?,
+            standing: Standing::default(),
             admission: Admission::new(config.max_sandboxes)?,
             images: Images::new(config.egress.clone()),
             config,
@@ -105,57 +114,27 @@ impl Node {
             lost_in_stopping: Mutex::default(),
         }));
         node.recover().await?;
-        node.report().await?;
-        node.repeat(HEARTBEAT, |node| async move { node.report().await });
-        node.repeat(janitor::INTERVAL, |node| async move { node.sweep().await });
+        tokio::spawn(node.clone().keep_registered());
+        node.tasks.spawn(node.clone().keep_reporting());
+        node.tasks.spawn(node.clone().keep_tidy());
         node.tasks.spawn(node.clone().keep_spare_slots());
         node.tasks.spawn(node.clone().keep_warm_guests());
         Ok(node)
     }
 
-    pub fn link(&self) -> Link {
+    pub fn routes(&self) -> Routes {
         let routes = Routes::new(NodeServer::new(self.clone()));
-        Link::new(coppice_relay::add_to(routes, self.clone()).prepare())
+        coppice_relay::add_to(routes, self.clone())
     }
 
-    /// Pauses every running sandbox, and returns once no VM is left. Gives the ids of those that
+    /// Puts every running sandbox to sleep, and returns once no VM is left. Gives the ids of those that
     /// could not be paused.
     pub async fn stop(&self) -> Vec<String> {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        self.membership.leave().await;
         self.lost_in_stopping.lock().clone()
-    }
-
-    async fn report(&self) -> Result<()> {
-        let Hypervisor { launcher, reason } = &self.config.hypervisor;
-        let platform = launcher.platform();
-        let info = NodeInfo {
-            id: self.config.id.clone(),
-            hypervisor: platform.hypervisor.clone(),
-            hypervisor_version: platform.hypervisor_version.clone(),
-            hypervisor_reason: reason.clone(),
-            disk_front_end: self.config.disk_front_end.clone(),
-            largest: Some(self.admission.largest),
-            running_sandboxes: self.admission.running(),
-            room: self.admission.room()?,
-        };
-        let status = NodeStatus { info: Some(info), platform: Some(platform) };
-        SchedulerClient::new(self.config.scheduler.clone()).report(status).await.map(drop)
-    }
-
-    fn repeat<F>(&self, interval: Duration, chore: fn(Self) -> F)
-    where
-        F: Future<Output = Result<()>> + Send + 'static,
-    {
-        let node = self.clone();
-        self.tasks.spawn(async move {
-            while node.stopping.run_until_cancelled(tokio::time::sleep(interval)).await.is_some() {
-                if let Err(error) = chore(node.clone()).await {
-                    tracing::warn!("{}", error.message());
-                }
-            }
-        });
     }
 
     /// Runs `work` to its end even if the caller hangs up.
@@ -164,14 +143,17 @@ impl Node {
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
         self.must_be_open()?;
-        self.tasks.spawn(work).await.or_internal("running a task")?
+        self.tasks.spawn(work.in_current_span()).await.or_internal("running a task")?
+    }
+
+    /// A seat for the node's own work.
+    async fn wait_for_seat(&self) -> Result<admission::Seat> {
+        let seat = self.stopping.run_until_cancelled(self.admission.wait_for_seat()).await;
+        seat.unwrap_or_else(|| Err(shutting_down()))
     }
 
     fn must_be_open(&self) -> Result<()> {
-        if self.stopping.is_cancelled() {
-            return Err(Reason::Unavailable.error("the node is shutting down"));
-        }
-        Ok(())
+        if self.stopping.is_cancelled() { Err(shutting_down()) } else { Ok(()) }
     }
 
     fn records(&self) -> &Records {
@@ -189,4 +171,8 @@ impl Node {
     fn layer_store(&self) -> LayerStoreClient<Link> {
         LayerStoreClient::new(self.config.snapshotd.clone())
     }
+}
+
+fn shutting_down() -> tonic::Status {
+    Reason::Unavailable.error("the node is shutting down")
 }

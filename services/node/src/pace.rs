@@ -27,6 +27,7 @@ impl Pace {
         Self { cpus, turns: Semaphore::new(cpus * STARTS_PER_CPU), busy: watch::Sender::new(0) }
     }
 
+    #[tracing::instrument(target = "phase", name = "turn", skip_all)]
     pub async fn turn(&self) -> Turn<'_> {
         let permit = self.turns.acquire().await.ok();
         self.busy.send_modify(|busy| *busy += 1);

@@ -8,7 +8,7 @@ use futures::FutureExt;
 use tokio::{sync::watch, time::timeout};
 use tonic::{Extensions, Result, Status};
 
-use crate::{Node, guest::distrust};
+use crate::{Node, guest::distrust, sandbox::OpenCall};
 
 /// A dying guest can break its connection a moment before its VM ends.
 const DYING: Duration = Duration::from_secs(2);
@@ -17,13 +17,18 @@ const DYING: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Departure {
     Paused,
+    Asleep,
+    RolledBack,
     Ended(EndCause),
 }
 
 pub struct GuestHop {
-    sandbox_id: String,
-    link: Link,
-    departure: watch::Receiver<Option<Departure>>,
+    pub sandbox_id: String,
+    pub link: Link,
+    pub departure: watch::Receiver<Option<Departure>>,
+    /// How long the sandbox took to wake.
+    pub queued: Duration,
+    pub _open: OpenCall,
 }
 
 impl Router for Node {
@@ -35,19 +40,15 @@ impl Router for Node {
 }
 
 impl GuestHop {
-    pub fn new(
-        sandbox_id: String,
-        link: Link,
-        departure: watch::Receiver<Option<Departure>>,
-    ) -> Self {
-        Self { sandbox_id, link, departure }
-    }
-
     async fn departed(&self) -> Status {
         let departure =
             self.departure.clone().wait_for(Option::is_some).await.ok().and_then(|it| *it);
         match departure.unwrap_or(Departure::Ended(EndCause::Lost)) {
             Departure::Paused => refusals::sandbox_paused(&self.sandbox_id),
+            Departure::Asleep => Reason::Unavailable
+                .error(format!("sandbox {} is leaving its node; call again", self.sandbox_id)),
+            Departure::RolledBack => Reason::GuestRefused
+                .error(format!("sandbox {} was rolled back during the call", self.sandbox_id)),
             Departure::Ended(cause) => refusals::sandbox_ended(&self.sandbox_id, cause),
         }
     }
@@ -71,6 +72,10 @@ impl Hop for GuestHop {
             return Err(distrust(error));
         }
         Err(timeout(DYING, self.departed()).await.unwrap_or_else(|_| distrust(error)))
+    }
+
+    fn queued(&self) -> Duration {
+        self.queued
     }
 
     fn guest_stopped(&self) -> bool {

@@ -2,7 +2,10 @@
 
 use coppice_proto::{
     Replies,
-    internal::{LaunchRequest, NodeImportRequest, NodePullRequest, node_server},
+    internal::{
+        HoldRequest, LaunchRequest, NodeImportRequest, NodePullRequest, NodeResumeRequest,
+        NodeRollbackRequest, NodeSnapshotRequest, SnapshotRecord, node_server,
+    },
     v1::*,
 };
 use futures::FutureExt;
@@ -17,6 +20,23 @@ impl node_server::Node for Node {
 
     async fn launch(&self, call: Request<LaunchRequest>) -> Result<Response<Self::LaunchStream>> {
         self.launch_all(call.into_inner()).await.map(Response::new)
+    }
+
+    async fn hold(&self, call: Request<HoldRequest>) -> Result<Response<SnapshotRecord>> {
+        let request = call.into_inner();
+        let id = request.sandbox_id.clone();
+        self.ask(&id, |owner| owner.hold(request).boxed()).await.map(Response::new)
+    }
+
+    async fn store(&self, call: Request<SnapshotRef>) -> Result<Response<SnapshotRecord>> {
+        let storing = self.clone().store_snapshot(call.into_inner().snapshot);
+        self.detached(storing).await.map(Response::new)
+    }
+
+    async fn settle(&self, call: Request<SandboxRef>) -> Result<Response<Sandbox>> {
+        self.ask(&call.get_ref().sandbox_id, |owner| owner.settle().boxed())
+            .await
+            .map(Response::new)
     }
 
     async fn delete(&self, call: Request<SandboxRef>) -> Result<Response<DeleteResponse>> {
@@ -51,14 +71,28 @@ impl node_server::Node for Node {
         self.ask(&sandbox_id, move |owner| owner.pause(disk_only).boxed()).await.map(Response::new)
     }
 
-    async fn resume(&self, call: Request<ResumeRequest>) -> Result<Response<Transition>> {
-        let ResumeRequest { sandbox_id, timeout, disk_only } = call.into_inner();
-        self.ask(&sandbox_id, move |owner| owner.resume(disk_only, timeout).boxed())
+    async fn evict(&self, call: Request<SandboxRef>) -> Result<Response<Transition>> {
+        self.ask(&call.get_ref().sandbox_id, |owner| owner.evict().boxed()).await.map(Response::new)
+    }
+
+    async fn resume(&self, call: Request<NodeResumeRequest>) -> Result<Response<Transition>> {
+        let NodeResumeRequest { resume, grant } = call.into_inner();
+        let ResumeRequest { sandbox_id, timeout, disk_only, .. } = resume.unwrap_or_default();
+        let claim = self.admission.claim(grant);
+        self.ask(&sandbox_id, move |owner| owner.resume(disk_only, timeout, claim).boxed())
             .await
             .map(Response::new)
     }
 
-    async fn snapshot(&self, call: Request<CreateSnapshotRequest>) -> Result<Response<Snapshot>> {
+    async fn rollback(&self, call: Request<NodeRollbackRequest>) -> Result<Response<Sandbox>> {
+        let NodeRollbackRequest { sandbox_id, target, grant } = call.into_inner();
+        let (target, claim) = (target.unwrap_or_default(), self.admission.claim(grant));
+        self.ask(&sandbox_id, |owner| owner.roll_back(target, claim).boxed())
+            .await
+            .map(Response::new)
+    }
+
+    async fn snapshot(&self, call: Request<NodeSnapshotRequest>) -> Result<Response<Snapshot>> {
         self.detached(self.clone().take_snapshot(call.into_inner())).await.map(Response::new)
     }
 

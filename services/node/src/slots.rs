@@ -44,14 +44,22 @@ impl Default for Slots {
     }
 }
 
+pub fn count_pool_use(pool: &'static str, hit: bool) {
+    let result = if hit { "hit" } else { "miss" };
+    metrics::counter!("coppice_pool_uses_total", "pool" => pool, "result" => result).increment(1);
+}
+
 impl Node {
+    #[tracing::instrument(target = "phase", name = "slot", skip_all)]
     pub(crate) async fn take_slot(&self) -> Result<Slot> {
         loop {
             let Some(mut slot) = self.slots.spare.lock().pop_front() else {
+                count_pool_use("hypervisors", false);
                 return self.make_slot().await;
             };
             self.slots.taken.notify_one();
             if !slot.vm.has_exited() {
+                count_pool_use("hypervisors", true);
                 return Ok(slot);
             }
             slot.vm.destroy().await;

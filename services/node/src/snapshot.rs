@@ -5,11 +5,11 @@ use std::collections::HashSet;
 
 use coppice_proto::{
     Reason, ids,
-    internal::{GuestDefaults, LayerIds, Manifest, SnapshotRecord},
-    time,
-    v1::{CreateSnapshotRequest, Snapshot},
+    internal::{GuestDefaults, LayerIds, Manifest, NodeSnapshotRequest, SnapshotRecord},
+    refusals, time,
+    v1::Snapshot,
 };
-use coppice_records::{Guard, Transaction, keys};
+use coppice_records::{Guard, Stored, Transaction, keys};
 use futures::FutureExt;
 use sha2::{Digest, Sha256};
 use tonic::Result;
@@ -28,10 +28,29 @@ pub fn id_for(inputs: &[&[u8]]) -> String {
 }
 
 impl Node {
-    pub(crate) async fn take_snapshot(self, request: CreateSnapshotRequest) -> Result<Snapshot> {
-        let id = request.sandbox_id.clone();
+    pub(crate) async fn take_snapshot(self, request: NodeSnapshotRequest) -> Result<Snapshot> {
+        let id = request.snapshot.as_ref().map(|it| it.sandbox_id.clone()).unwrap_or_default();
         let record = self.ask(&id, |owner| owner.snapshot(request).boxed()).await?;
         Ok(self.complete(record).await?.snapshot.unwrap_or_default())
+    }
+
+    /// Makes a node-local snapshot durable.
+    pub(crate) async fn store_snapshot(self, id: String) -> Result<SnapshotRecord> {
+        let gone = || refusals::snapshot_not_found(&id);
+        let found = self.usable_snapshot(&id).await?.ok_or_else(gone)?;
+        if !is_node_local(&found) {
+            return Ok(found);
+        }
+        self.must_be_registered()?;
+        self.upload(&found.manifest.clone().unwrap_or_default()).await?;
+        let (key, stored_layers) = (&keys::snapshot(&id), &found.manifest);
+        let marking = self.records().change(|view| async move {
+            let now = view.get(key).await?.filter(|it| it.value.manifest == *stored_layers);
+            let Stored { value: mut record, revision } = now.ok_or_else(gone)?;
+            record.snapshot.get_or_insert_default().node_local = false;
+            Ok((Transaction::new().when(Guard::at(key, Some(revision))).put(key, &record), record))
+        });
+        marking.await
     }
 
     /// Fills in what follows from the capture.
@@ -44,7 +63,8 @@ impl Node {
     ) -> SnapshotRecord {
         let Captured { manifest, added_memory_bytes, added_disk_bytes, .. } = captured;
         SnapshotRecord {
-            pending: !snapshot.node_local,
+            // Only the catalogue gives out names.
+            pending: !snapshot.node_local || !snapshot.name.is_empty(),
             snapshot: Some(Snapshot {
                 resources: manifest.resources,
                 disk_only: !manifest.has_memory(),
@@ -68,11 +88,18 @@ impl Node {
         record: SnapshotRecord,
         loan: Option<Loan>,
     ) -> Result<SnapshotRecord> {
-        loop {
-            let mut put = Transaction::new().put(&keys::snapshot(record.id()), &record);
-            if let Some(Loan { lender_id, layers }) = &loan {
-                let key = keys::snapshot(lender_id);
-                let lender = self.records().get(&key)?;
+        self.must_be_registered()?;
+        let (key, new, loan) = (&keys::snapshot(record.id()), &record, &loan);
+        let claiming = self.records().change(|view| async move {
+            // Another node may have made the same image meanwhile. Its record stands.
+            let earlier = view.get(key).await?;
+            if let Some(usable) = earlier.as_ref().filter(|it| !it.value.pending) {
+                return Ok((Transaction::new(), usable.value.clone()));
+            }
+            let mut put = Transaction::new().when(Guard::unchanged(key, earlier.as_ref()));
+            if let Some(Loan { lender_id, layers }) = loan {
+                let lender_key = keys::snapshot(lender_id);
+                let lender = view.get(&lender_key).await?;
                 let named =
                     lender.iter().flat_map(|it| &it.value.manifest).flat_map(Manifest::layers);
                 if !HashSet::<&String>::from_iter(named).is_superset(&layers.iter().collect()) {
@@ -80,12 +107,11 @@ impl Node {
                         format!("snapshot {lender_id} was deleted while it was being built on");
                     return Err(Reason::Unavailable.error(message));
                 }
-                put = put.when(Guard::unchanged(&key, lender.as_ref()));
+                put = put.when(Guard::unchanged(&lender_key, lender.as_ref()));
             }
-            if self.records().commit(put).await?.is_some() {
-                return Ok(record);
-            }
-        }
+            Ok((put.put(key, new), new.clone()))
+        });
+        claiming.await
     }
 
     /// Makes a pending snapshot durable and usable, or withdraws it.
@@ -94,32 +120,48 @@ impl Node {
             return Ok(record);
         }
         let completion = async {
-            self.upload(&record.manifest.clone().unwrap_or_default()).await?;
+            if !is_node_local(&record) {
+                self.upload(&record.manifest.clone().unwrap_or_default()).await?;
+            }
             self.catalog().publish(record.clone()).await
         };
-        if let Err(error) = completion.await {
-            self.withdraw(&record).await?;
-            return Err(error);
+        let Err(error) = completion.await else { return Ok(record) };
+        // A repeat of the request, or another node's pull of the same image, may have got there.
+        if let Some(usable) = self.usable_snapshot(record.id()).await? {
+            return Ok(usable);
         }
-        Ok(record)
+        self.withdraw(&SnapshotRecord { pending: true, ..record }).await.and(Err(error))
     }
 
-    pub(crate) fn usable_snapshot(&self, id: &str) -> Result<Option<SnapshotRecord>> {
-        Ok(self.records().get(&keys::snapshot(id))?.map(|it| it.value).filter(|it| !it.pending))
+    pub(crate) async fn usable_snapshot(&self, id: &str) -> Result<Option<SnapshotRecord>> {
+        let found = self.records().get(&keys::snapshot(id)).await?;
+        Ok(found.map(|it| it.value).filter(|it| !it.pending))
     }
 
-    /// Removes a record that callers cannot see, and so has no name.
+    /// Removes a record that callers cannot see, and so has no name, unless it has been replaced.
     pub(crate) async fn withdraw(&self, record: &SnapshotRecord) -> Result<()> {
-        self.records()
-            .commit(Transaction::new().remove(&keys::snapshot(record.id())))
-            .await
-            .map(drop)
+        let key = &keys::snapshot(record.id());
+        let is_same = |it: &Stored<SnapshotRecord>| {
+            it.value.node_id == record.node_id && it.value.pending == record.pending
+        };
+        let removal = self.records().change(|view| async move {
+            let Some(stored) = view.get(key).await?.filter(is_same) else {
+                return Ok((Transaction::new(), ()));
+            };
+            Ok((Transaction::new().when(Guard::unchanged(key, Some(&stored))).remove(key), ()))
+        });
+        removal.await
     }
 
+    #[tracing::instrument(target = "phase", skip_all)]
     pub(crate) async fn upload(&self, manifest: &Manifest) -> Result<()> {
         self.disk_server()
             .upload(LayerIds { ids: manifest.layers().cloned().collect() })
             .await
             .map(drop)
     }
+}
+
+fn is_node_local(record: &SnapshotRecord) -> bool {
+    record.snapshot.as_ref().is_some_and(|it| it.node_local)
 }

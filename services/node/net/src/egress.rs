@@ -1,7 +1,10 @@
+use std::collections::HashSet;
 use std::io;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use nix::sys::resource::{Resource, getrlimit};
+use parking_lot::RwLock;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
@@ -16,6 +19,7 @@ pub struct Egress(pub(crate) Arc<Node>);
 
 pub(crate) struct Node {
     pub perimeter: Perimeter,
+    pub cluster: RwLock<HashSet<Ipv4Addr>>,
     pub directory: Arc<Directory>,
     /// A flow holds two descriptors. All flows together leave half of the limit to the node.
     pub flows: Arc<Semaphore>,
@@ -34,10 +38,17 @@ impl Egress {
         Ok(Self(Arc::new(Node {
             redirect: Redirect::new(&perimeter.outline()),
             perimeter,
+            cluster: RwLock::default(),
             directory,
             flows: Arc::new(Semaphore::new(open_files.min(1 << 20) as usize / 4)),
             runtime: Handle::current(),
         })))
+    }
+
+    /// Names the cluster's machines. Like the host's own, their addresses are closed even if they
+    /// are public or inside an opened block.
+    pub fn close(&self, addresses: HashSet<Ipv4Addr>) {
+        *self.0.cluster.write() = addresses;
     }
 
     /// A new namespace whose tap belongs to the uid `tap_owner`. Its way out starts closed.

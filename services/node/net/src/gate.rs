@@ -35,6 +35,10 @@ impl Gate {
         self.policy.send_replace(policy.into());
     }
 
+    pub fn has_flows(&self) -> bool {
+        self.policy.receiver_count() > 0
+    }
+
     /// A flow to `destination`, if that is inside the perimeter. Policy has yet to judge it.
     pub async fn flow(&self, destination: SocketAddrV4, claim: Claim) -> io::Result<Flow<'_>> {
         let target = Perimeter::on_host(destination);
@@ -47,7 +51,8 @@ impl Gate {
 
     pub async fn inside_perimeter(&self, target: SocketAddrV4) -> bool {
         let perimeter = &self.node.perimeter;
-        if perimeter.opens(target, kernel::leaves_host(*target.ip())) {
+        let ours = self.node.cluster.read().contains(target.ip());
+        if perimeter.opens(target, !ours && kernel::leaves_host(*target.ip())) {
             return true;
         }
         let names = perimeter.names(target.port()).cloned().collect();

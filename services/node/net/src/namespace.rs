@@ -38,6 +38,11 @@ impl Namespace {
         socket.connect((GUEST_ADDRESS, port).into()).await
     }
 
+    /// Whether the guest has a connection open to the outside.
+    pub fn has_flows(&self) -> bool {
+        self.gate.has_flows()
+    }
+
     /// Replaces the policy, and resets the open flows that the new one forbids.
     pub fn set_policy(&self, policy: Policy) {
         let mut relay = self.relay.lock();

@@ -1,5 +1,7 @@
 //! From a VM to a manifest. Pause, snapshot and fork all begin here.
 
+use std::time::Instant;
+
 use coppice_proto::{OrInternal, internal::Manifest};
 use tonic::Result;
 
@@ -36,13 +38,14 @@ impl Guest {
     }
 
     /// Whatever this returns, follow it with `run_on` or `destroy`.
+    #[tracing::instrument(target = "phase", name = "capture", skip_all)]
     pub async fn stop_and_capture(&mut self, depth: Depth) -> Result<Captured> {
         if depth == Depth::DiskOnly {
             self.set_frozen(true).await?;
         }
         // Most of the sync happens here, while the guest still runs.
         self.volume.sync().await?;
-        self.slot.vm.pause().await.or_internal("stopping a VM")?;
+        self.stop().await?;
         let memory = match depth {
             Depth::Everything => {
                 Some(self.slot.vm.capture().await.or_internal("capturing memory")?)
@@ -62,8 +65,17 @@ impl Guest {
         })
     }
 
+    /// Follow it with `run_on` or `destroy`.
+    pub async fn stop(&mut self) -> Result<()> {
+        self.stopped_at = Some(Instant::now());
+        self.slot.vm.pause().await.or_internal("stopping a VM")
+    }
+
     pub async fn run_on(&mut self, depth: Depth) -> Result<()> {
         self.slot.vm.resume().await.or_internal("resuming a VM")?;
+        if let Some(since) = self.stopped_at.take() {
+            metrics::histogram!("coppice_guest_stall_seconds").record(since.elapsed());
+        }
         if depth == Depth::DiskOnly { self.set_frozen(false).await } else { Ok(()) }
     }
 }

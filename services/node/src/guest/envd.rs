@@ -8,7 +8,8 @@ use coppice_proto::{
     Link, Reason,
     guest::ENVD_PORT,
     internal::{
-        FreezeRequest, GuestDefaults, HandshakeRequest, UnpackRequest, envd_client::EnvdClient,
+        ActivityRequest, FreezeRequest, GuestDefaults, HandshakeRequest, UnpackRequest,
+        envd_client::EnvdClient,
     },
     time,
     v1::{ExecRequest, commands_client::CommandsClient},
@@ -25,6 +26,8 @@ use super::Guest;
 
 /// Far above what a guest needs on an overloaded, emulated node.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// The owner serves nobody while it asks whether its guest is idle.
+const IDLE_PATIENCE: Duration = Duration::from_secs(2);
 /// What the node buffers for a stream that nobody reads.
 const STREAM_WINDOW: u32 = 1 << 20;
 /// Bounds all of one guest's streams together.
@@ -89,6 +92,7 @@ pub struct Identity {
 }
 
 impl Guest {
+    #[tracing::instrument(target = "phase", name = "handshake", skip_all)]
     pub async fn handshake(&mut self, identity: Identity) -> Result<()> {
         let mut envd = EnvdClient::new(self.link().await?);
         let Identity { sandbox_id, template, defaults, forget_commands } = identity;
@@ -116,6 +120,16 @@ impl Guest {
             Err(error) if Reason::of(&error) == Some(Reason::GuestUnresponsive) => Err(error),
             _ => Ok(()),
         }
+    }
+
+    /// How long no command has run. Zero if one does, or if the guest does not say.
+    pub async fn idle_for(&mut self) -> Duration {
+        let asking = async {
+            let mut envd = EnvdClient::new(self.link().await.ok()?);
+            envd.activity(ActivityRequest {}).await.ok()?.into_inner().idle_for
+        };
+        let answer = tokio::time::timeout(IDLE_PATIENCE, asking).await;
+        answer.ok().flatten().map_or(Duration::ZERO, time::duration)
     }
 
     /// Has a builder unpack a tar onto its disk.

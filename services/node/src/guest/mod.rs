@@ -5,6 +5,8 @@ mod envd;
 mod startup;
 mod volume;
 
+use std::time::Instant;
+
 use coppice_net::Policy;
 use coppice_proto::{
     Link, OrInternal, Reason,
@@ -30,6 +32,8 @@ pub struct Guest {
     slot: Slot,
     volume: Volume,
     connection: Option<Connection>,
+    /// Since when a capture has kept it from running.
+    stopped_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -82,12 +86,20 @@ impl Guest {
                 return Err(error);
             }
         };
-        let mut guest =
-            Self { node: node.clone(), purpose, resources, slot, volume, connection: None };
+        let mut guest = Self {
+            node: node.clone(),
+            purpose,
+            resources,
+            slot,
+            volume,
+            connection: None,
+            stopped_at: None,
+        };
         let started = guest.power_on(manifest).await;
         guest.keep_if(started).await
     }
 
+    #[tracing::instrument(target = "phase", name = "restore", skip_all)]
     async fn power_on(&mut self, manifest: &Manifest) -> Result<()> {
         let Resources { cpus, memory_mib, .. } = self.resources;
         let machine = Machine { cpus, memory_mib, volume: self.volume.files.clone() };
@@ -127,6 +139,10 @@ impl Guest {
         self.slot.namespace.set_policy(policy);
     }
 
+    pub fn has_flows(&self) -> bool {
+        self.slot.namespace.has_flows()
+    }
+
     /// Waits for the VM to end by itself. Safe to cancel.
     pub async fn exited(&mut self) -> EndCause {
         match self.slot.vm.exited().await {
@@ -144,6 +160,7 @@ impl Guest {
         self.slot.vm.has_exited()
     }
 
+    #[tracing::instrument(target = "phase", name = "destroy", skip_all)]
     pub async fn destroy(self) {
         drop(self.connection);
         self.slot.vm.destroy().await;

@@ -28,6 +28,7 @@ pub struct Volume {
 }
 
 impl Volume {
+    #[tracing::instrument(target = "phase", name = "attach", skip_all)]
     pub async fn attach(node: &Node, uid: u32, manifest: &Manifest) -> Result<Self> {
         let (id, mut server) = (ids::random(), node.disk_server());
         let resources = manifest.resources.unwrap_or_default();
@@ -75,6 +76,7 @@ impl Volume {
         device.sync_all().await.or_internal("syncing a disk")
     }
 
+    #[tracing::instrument(target = "phase", name = "seal", skip_all)]
     pub async fn seal(
         &mut self,
         memory: Option<Capture>,

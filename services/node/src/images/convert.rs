@@ -41,11 +41,11 @@ impl Node {
             return Err(Reason::ImageInvalid.error("the image has no layers"));
         }
         let (mut done, _turn) = loop {
-            let known = self.converted_base(order, &image.layers)?;
+            let known = self.converted_base(order, &image.layers).await?;
             let Some(next) = image.layers.get(known.chain.len()) else { break (known, None) };
             let work = format!("{}/{}/{}", order.tenant, order.resources.disk_mib, next.chain_id);
             let turn = self.images.turns.take(work).await;
-            let known_now = self.converted_base(order, &image.layers)?;
+            let known_now = self.converted_base(order, &image.layers).await?;
             if known_now.chain.len() == known.chain.len() {
                 break (known_now, Some(turn));
             }
@@ -68,7 +68,7 @@ impl Node {
             return self.complete(record(done).await?).await;
         }
 
-        let _seat = self.admission.admit()?;
+        let _seat = self.wait_for_seat().await?;
         let mut builder = Guest::start_builder(self, &done.captured.manifest).await?;
         let pending = async {
             for layer in missing {
@@ -83,7 +83,7 @@ impl Node {
         self.complete(pending?).await
     }
 
-    fn converted_base(&self, order: &Order, layers: &[Layer]) -> Result<Progress> {
+    async fn converted_base(&self, order: &Order, layers: &[Layer]) -> Result<Progress> {
         let common = |record: &SnapshotRecord| {
             let disk_mib =
                 record.manifest.as_ref().and_then(|it| it.resources).map(|it| it.disk_mib);
@@ -98,7 +98,9 @@ impl Node {
         };
         let mut base = Progress::default();
         let mut disk = Vec::new();
-        let records = self.records().list(&keys::snapshots())?.into_iter();
+        let records = self.records().list(&keys::snapshots()).await?.into_iter();
+        // Another node's pending layers cannot be read yet.
+        let records = records.filter(|it| !it.value.pending || it.value.node_id == self.config.id);
         let best = records.map(|it| (common(&it.value), it)).max_by_key(|(count, _)| *count);
         if let Some((count @ 1.., mut lender)) = best {
             let lender_id = lender.value.id().into();

@@ -7,7 +7,7 @@ use coppice_proto::{
     internal::{ForeignLayerRecord, LayerIds, Manifest, SnapshotRecord, Stacks},
     v1::{Image, Resources},
 };
-use coppice_records::{Transaction, keys};
+use coppice_records::{MAX_OPERATIONS, Transaction, keys};
 use sha2::{Digest, Sha256};
 use tonic::Result;
 
@@ -21,7 +21,7 @@ impl Node {
         image: &Image,
         description: Description,
     ) -> Result<SnapshotRecord> {
-        let (mut layers, mut disk) = (Transaction::new(), Vec::new());
+        let (mut layers, mut disk) = (Vec::new(), Vec::new());
         for layer in description.layers {
             let digest = layer.digest.unwrap_or_default();
             // A range cannot be checked against the digest, so one image never serves another's.
@@ -34,8 +34,8 @@ impl Node {
                 digest,
                 size: layer.size,
             };
-            layers = layers.put(&keys::foreign_layer(&record.layer_id), &record);
-            disk.push(record.layer_id);
+            disk.push(record.layer_id.clone());
+            layers.push(record);
         }
         let record = |disk_mib| {
             let stacks = Some(Stacks { disk: disk.clone(), ..Stacks::default() });
@@ -47,15 +47,21 @@ impl Node {
             order.record(self, captured, description.defaults.clone())
         };
 
-        let pending = record(0);
-        self.records().commit(layers.put(&keys::snapshot(pending.id()), &pending)).await?;
+        // The layers are named before their records are written, or those would be collected.
+        let pending = self.claim(record(0), None).await?;
+        for batch in layers.chunks(MAX_OPERATIONS) {
+            let put = |all: Transaction, it: &ForeignLayerRecord| {
+                all.put(&keys::foreign_layer(&it.layer_id), it)
+            };
+            self.records().commit(batch.iter().fold(Transaction::new(), put)).await?;
+        }
         let measured =
             self.disk_server().measure(LayerIds { ids: disk.clone() }).await.and_then(|it| {
                 let disk_mib = u32::try_from(it.into_inner().bytes.div_ceil(1 << 20));
                 disk_mib.map_err(|_| Reason::ImageInvalid.error("the image's disk is too large"))
             });
         match measured {
-            Ok(disk_mib) => self.complete(record(disk_mib)).await,
+            Ok(disk_mib) => self.complete(self.claim(record(disk_mib), None).await?).await,
             Err(error) => self.withdraw(&pending).await.and(Err(error)),
         }
     }
@@ -68,7 +74,7 @@ impl Node {
     ) -> Result<()> {
         for id in record.manifest.iter().flat_map(Manifest::layers) {
             let key = keys::foreign_layer(id);
-            let Some(stored) = self.records().get(&key)? else { break };
+            let Some(stored) = self.records().get(&key).await? else { break };
             if stored.value.image.as_ref() != Some(image) {
                 let renewed = ForeignLayerRecord { image: Some(image.clone()), ..stored.value };
                 self.records().commit(Transaction::new().put(&key, &renewed)).await?;

@@ -73,7 +73,7 @@ impl Node {
         user: String,
         abandoned: CancellationToken,
     ) -> Result<SnapshotRecord> {
-        let _seat = self.admission.admit()?;
+        let _seat = self.wait_for_seat().await?;
         let blank = Manifest { resources: Some(order.resources), ..Manifest::default() };
         let mut builder = Guest::start_builder(self, &blank).await?;
         let pending = async {

@@ -27,6 +27,7 @@ impl Node {
             let record = node.snapshot_of(request.tenant, &image, resources, progress).await?;
             let snapshot = record.snapshot.clone().unwrap_or_default();
             if boot {
+                let _seat = node.wait_for_seat().await?;
                 node.booted_copy(record, snapshot.resources.unwrap_or_default()).await?;
             }
             Ok(Event::Snapshot(snapshot))
@@ -53,7 +54,7 @@ impl Node {
             turn = self.images.turns.take(id.clone()) => turn,
             () = progress.closed() => return Err(Reason::Unavailable.error("the caller hung up")),
         };
-        if let Some(record) = self.usable_snapshot(&id)? {
+        if let Some(record) = self.usable_snapshot(&id).await? {
             self.renew_credentials(&record, image).await?;
             return Ok(record);
         }

@@ -1,98 +1,80 @@
 //! How a sandbox comes to be, from a snapshot or from another sandbox.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use coppice_proto::{
-    Reason, ids,
+    ids,
     internal::SandboxRecord,
-    time,
-    v1::{Sandbox, SandboxOptions, SandboxState},
+    refusals, time,
+    v1::{EventKind, Sandbox, SandboxOptions, SandboxState},
 };
-use coppice_records::Guard;
-use tokio::sync::oneshot;
-use tonic::{Result, Status};
+use coppice_records::Transaction;
+use tonic::Result;
 
-use super::{owner::Owner, phase::Verb, transitions::deadline};
-use crate::{guest::Depth, route::Departure};
+use super::{
+    owner::{Owner, Running},
+    record::{lease_of, stamp, while_leased},
+    transitions::deadline,
+};
+use crate::{admission::Seat, origin::Origin};
 
-/// What the sandboxes of one launch have in common.
-#[derive(Clone)]
-pub struct Origin {
-    /// Each one's record starts as a copy of this.
-    pub record: SandboxRecord,
-    /// The id of the booted template that `record.head` belongs to.
-    pub booted_copy: Option<String>,
-    pub anchor: Arc<Anchor>,
-}
-
-/// The record that keeps an origin's layers from collection, until the new records do.
-pub struct Anchor {
-    pub guard: Guard,
-    /// What to say if the guard fails.
-    pub gone: Status,
-    /// A parent leaves its record alone until this is dropped.
-    pub _parent: Option<oneshot::Sender<()>>,
+pub struct Birth {
+    pub origin: Origin,
+    pub tenant: String,
+    pub options: SandboxOptions,
+    pub request_digest: Bytes,
+    /// A repeat needs none.
+    pub seat: Result<Seat>,
 }
 
 impl Owner {
-    /// Captures this sandbox, and passes it to `launch` as the origin of its children.
-    pub async fn fork<T>(&mut self, launch: impl FnOnce(Origin) -> T) -> Result<T> {
-        let captured = self.capture(Depth::Everything).await?;
-        self.save(|record| record.head = Some(captured.head)).await?;
-        let mut record = self.record.clone();
-        record.sandbox.get_or_insert_default().parent_id = self.id.clone();
-
-        let (parent, children_recorded) = oneshot::channel();
-        let anchor = Anchor { guard: self.guard(), gone: self.overtaken(), _parent: Some(parent) };
-        let children = launch(Origin { record, booted_copy: None, anchor: Arc::new(anchor) });
-        let _ = children_recorded.await;
-        Ok(children)
-    }
-
     /// The record is written while the guest is restored.
-    pub async fn be_born(
-        &mut self,
-        origin: Origin,
-        options: SandboxOptions,
-        request_digest: Bytes,
-    ) -> Result<Sandbox> {
-        let Origin { record, booted_copy, anchor } = origin;
+    pub async fn be_born(&mut self, birth: Birth) -> Result<Sandbox> {
         if self.revision.is_some() {
-            return self.recognise(&request_digest).await;
+            return self.recognise(&birth.request_digest);
         }
-        let timeout = options.timeout;
-        let record = SandboxRecord { request_digest, ..self.inherit(record, options) };
-        let head = record.head.clone().unwrap_or_default();
-        let recording = async {
-            let anchor = anchor;
-            self.commit(&record, Some(anchor.guard.clone()))
-                .await?
-                .ok_or_else(|| anchor.gone.clone())
-        };
-        let (recorded, running) =
-            tokio::join!(recording, self.bring_up(&record, &head, booted_copy.as_deref()));
+        let mut record = self.inherit(&birth);
+        let Birth { origin, options, request_digest, seat, .. } = birth;
+        let (seat, lease_id) = (seat?, lease_of(&record).to_owned());
+        let conditions = while_leased(Transaction::new().when(origin.guard()), &lease_id);
+        stamp(&mut record);
+        let (recorded, guest) = tokio::join!(
+            self.commit(&record, conditions),
+            self.bring_up(&record, &origin.head, origin.booted_copy.as_deref())
+        );
 
-        let failure = recorded.as_ref().err().or(running.as_ref().err()).cloned();
-        (self.revision, self.running) = (recorded.ok(), running.ok());
-        if let Some(failure) = failure {
-            self.release(Departure::Paused).await;
-            self.erase().await?;
-            return Err(failure);
-        }
-        self.record = record;
-        self.restart_clock_if_slow(timeout).await;
+        let guest = match (recorded, guest) {
+            (Ok(Some(revision)), Ok(guest)) => {
+                self.revision = Some(revision);
+                guest
+            }
+            (Ok(Some(revision)), Err(error)) => {
+                (self.record, self.revision) = (record, Some(revision));
+                return self.erase().await.and(Err(error));
+            }
+            (recorded, guest) => {
+                if let Ok(guest) = guest {
+                    guest.destroy().await;
+                }
+                recorded?;
+                self.reload().await?;
+                if self.revision.is_some() {
+                    return self.recognise(&request_digest);
+                }
+                return self.must_be_leased(&lease_id).await.and(Err(origin.gone()));
+            }
+        };
+        (self.record, self.running) = (record, Some(Running::new(guest, seat)));
+        self.announce(EventKind::Created);
+        self.restart_clock_if_slow(options.timeout).await;
         Ok(self.sandbox())
     }
 
     /// Answers a repeat of the request that made this sandbox.
-    async fn recognise(&mut self, request_digest: &[u8]) -> Result<Sandbox> {
+    fn recognise(&self, request_digest: &[u8]) -> Result<Sandbox> {
         if self.record.request_digest != request_digest {
-            return Err(Reason::IdempotencyConflict
-                .error("the idempotency key was used with other arguments"));
+            return Err(refusals::idempotency_conflict());
         }
-        self.obey(Verb::UseState).await?;
-        Ok(self.sandbox())
+        self.unless_ended()
     }
 
     /// A start that had to boot or queue should not use up a short timeout.
@@ -104,19 +86,21 @@ impl Owner {
         }
     }
 
-    fn inherit(&self, mut record: SandboxRecord, options: SandboxOptions) -> SandboxRecord {
-        let mut source = record.sandbox.take().unwrap_or_default();
-        source.labels.extend(options.labels);
-        record.defaults.get_or_insert_default().env.extend(options.env);
+    fn inherit(&self, birth: &Birth) -> SandboxRecord {
+        let Origin { head, mut defaults, snapshot_id, mut parent, .. } = birth.origin.clone();
+        let options = birth.options.clone();
+        parent.labels.extend(options.labels);
+        defaults.env.extend(options.env);
         let sandbox = Sandbox {
             id: self.id.clone(),
             state: SandboxState::Running.into(),
-            template: source.template,
-            parent_id: source.parent_id,
-            resources: record.head.as_ref().and_then(|head| head.resources),
-            labels: source.labels,
-            lifecycle: Some(options.lifecycle.or(source.lifecycle).unwrap_or_default()),
-            network: Some(options.network.or(source.network).unwrap_or_default()),
+            template: parent.template,
+            parent_id: parent.id,
+            resources: head.resources,
+            labels: parent.labels,
+            lifecycle: Some(options.lifecycle.or(parent.lifecycle).unwrap_or_default()),
+            network: Some(options.network.or(parent.network).unwrap_or_default()),
+            lease_id: if options.lease_id.is_empty() { parent.lease_id } else { options.lease_id },
             created_at: Some(time::now()),
             started_at: Some(time::now()),
             deadline: Some(deadline(options.timeout)),
@@ -126,9 +110,14 @@ impl Owner {
         };
         SandboxRecord {
             sandbox: Some(sandbox),
+            tenant: birth.tenant.clone(),
             node_id: self.node.config.id.clone(),
             epoch: 1,
-            ..record
+            head: Some(head),
+            defaults: Some(defaults),
+            snapshot_id,
+            request_digest: birth.request_digest.clone(),
+            sequence: 1,
         }
     }
 }

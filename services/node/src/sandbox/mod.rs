@@ -2,14 +2,14 @@
 //! even if its caller hangs up, so no transition is left half done.
 
 mod birth;
+mod captures;
+mod idleness;
 mod owner;
 mod owners;
 mod phase;
+mod record;
 mod requests;
+mod rollback;
 mod transitions;
 
-pub use self::{
-    birth::{Anchor, Origin},
-    owner::Owner,
-    owners::Owners,
-};
+pub use self::{birth::Birth, idleness::OpenCall, owner::Owner, owners::Owners};

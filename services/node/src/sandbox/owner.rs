@@ -3,16 +3,21 @@
 use std::{future::pending, time::Duration};
 
 use coppice_proto::{
-    Reason,
     internal::SandboxRecord,
     refusals, time,
     v1::{EndCause, Sandbox, SandboxState},
 };
-use coppice_records::{Guard, Revision, Transaction, keys};
-use tokio::sync::watch;
+use coppice_records::Revision;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until},
+};
 use tonic::{Result, Status};
 
-use super::phase::{Phase, Step, Verb, decide};
+use super::{
+    idleness::Idleness,
+    phase::{Phase, Step, Verb, decide},
+};
 use crate::{Node, admission::Seat, guest::Guest, route::Departure};
 
 /// Keeps a failing record store or disk from being retried in a tight loop.
@@ -26,27 +31,36 @@ pub struct Owner {
     pub(super) record: SandboxRecord,
     pub(super) revision: Option<Revision>,
     pub(super) running: Option<Running>,
+    /// Why its VM went, until the record says so too.
+    exit: Option<EndCause>,
+    /// What failed unasked is not tried again before this.
+    retry_at: Instant,
 }
 
 pub(super) struct Running {
     pub guest: Guest,
     /// Tells the calls in flight why their guest went away.
     pub departure: watch::Sender<Option<Departure>>,
-    pub _seat: Seat,
+    pub idleness: Idleness,
+    _seat: Seat,
+}
+
+impl Running {
+    pub fn new(guest: Guest, seat: Seat) -> Self {
+        Self { guest, departure: watch::Sender::new(None), idleness: Idleness::new(), _seat: seat }
+    }
 }
 
 impl Owner {
-    pub(super) fn load(node: Node, id: String) -> Result<Self> {
-        let stored = node.records().get(&keys::sandbox(&id))?;
-        let revision = stored.as_ref().map(|it| it.revision);
-        let record = stored.map(|it| it.value).unwrap_or_default();
-        let owner = Self { node, id, record, revision, running: None };
-        if owner.phase() == Phase::Running && owner.record.node_id != owner.node.config.id {
-            return Err(
-                Reason::Unavailable.error(format!("sandbox {} runs on another node", owner.id))
-            );
-        }
-        Ok(owner)
+    /// It knows of no record yet.
+    pub(super) fn new(node: Node, id: String) -> Self {
+        let (record, retry_at) = (SandboxRecord::default(), Instant::now());
+        Self { node, id, record, revision: None, running: None, exit: None, retry_at }
+    }
+
+    /// It has a VM, or has yet to record that the VM is gone.
+    pub(super) fn is_needed(&self) -> bool {
+        self.is_running() || (self.phase() == Phase::Running && !self.node.stopping.is_cancelled())
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -57,10 +71,19 @@ impl Owner {
         self.record.sandbox.clone().unwrap_or_default()
     }
 
+    pub(super) fn unless_ended(&self) -> Result<Sandbox> {
+        match self.phase() {
+            Phase::Ended(cause) => Err(refusals::sandbox_ended(&self.id, cause)),
+            _ => Ok(self.sandbox()),
+        }
+    }
+
     pub(super) fn phase(&self) -> Phase {
         let Some(sandbox) = &self.record.sandbox else { return Phase::Ended(EndCause::Deleted) };
         match sandbox.state() {
-            SandboxState::Running => Phase::Running,
+            SandboxState::Running if self.record.node_id == self.node.config.id => Phase::Running,
+            SandboxState::Running => Phase::Elsewhere,
+            SandboxState::Paused if sandbox.asleep => Phase::Asleep,
             SandboxState::Paused => Phase::Paused { has_memory: !sandbox.disk_only },
             SandboxState::Ended | SandboxState::Unspecified => Phase::Ended(sandbox.end_cause()),
         }
@@ -76,57 +99,88 @@ impl Owner {
         let step = self.step(verb);
         match step {
             Step::Stay => {}
-            Step::Wake { disk_only } => self.wake(disk_only, None).await?,
-            Step::Suspend { disk_only } => self.suspend(disk_only).await?,
+            Step::Wake { disk_only } => {
+                self.wake(disk_only, None, self.node.admission.claim(None)).await?;
+            }
+            Step::Suspend { disk_only } => self.suspend(disk_only, false).await?,
+            Step::Sleep => self.suspend(false, true).await?,
+            Step::Rest => self.rest().await?,
             Step::End(cause) => self.end(cause).await?,
             Step::RefuseAsPaused => return Err(refusals::sandbox_paused(&self.id)),
+            Step::RefuseAsElsewhere => return Err(self.overtaken()),
             Step::RefuseAsEnded(cause) => return Err(refusals::sandbox_ended(&self.id, cause)),
         }
         Ok(step)
     }
 
+    pub(super) fn vm(&mut self) -> Result<&mut Running> {
+        let gone = || refusals::sandbox_ended(&self.id, self.exit.unwrap_or(EndCause::Lost));
+        self.running.as_mut().ok_or_else(gone)
+    }
+
     /// Waits until `catch_up` has something to do. Safe to cancel.
     pub(super) async fn due(&mut self) {
-        let time_left = self.time_left();
-        let Some(running) = &mut self.running else { return pending().await };
+        let (time_left, idle_period) = (self.time_left(), self.idle_period());
+        let Some(running) = &mut self.running else { return sleep_until(self.retry_at).await };
+        let deadline = time_left.map(|left| (Instant::now() + left).max(self.retry_at));
+        let idle = idle_period.map(|period| running.idleness.earliest(period));
+        let alarm = async {
+            match deadline.into_iter().chain(idle).min() {
+                Some(at) => sleep_until(at).await,
+                None => pending().await,
+            }
+        };
         tokio::select! {
             _ = running.guest.exited() => {}
-            () = tokio::time::sleep(time_left.unwrap_or(Duration::MAX)) => {}
+            () = alarm => {}
             () = self.node.stopping.cancelled() => {}
         }
     }
 
-    /// Acts on a VM that is gone, a deadline that has passed, or a node that is stopping.
+    /// Acts on a VM that is gone, a deadline that has passed, idleness, or a node that is stopping.
     pub(super) async fn catch_up(&mut self) {
-        let exit = match &mut self.running {
-            Some(running) => running.guest.exit().await,
-            None => (self.phase() == Phase::Running).then_some(EndCause::Lost),
-        };
-        if let Some(cause) = exit {
+        if let Some(running) = &mut self.running
+            && let Some(cause) = running.guest.exit().await
+        {
+            (self.exit, self.retry_at) = (Some(cause), Instant::now());
             self.obey_unasked(Verb::Exited(cause)).await;
             self.release(Departure::Ended(cause)).await;
         }
-        if self.time_left() == Some(Duration::ZERO) && !self.obey_unasked(Verb::Expire).await {
-            // A guest can refuse to freeze its disk, but not to have its memory taken.
-            let pausing = matches!(self.step(Verb::Expire), Step::Suspend { .. });
-            if !(pausing && self.obey_unasked(Verb::Pause { disk_only: false }).await) {
-                tokio::time::sleep(RETRY_AFTER).await;
+        if self.retry_at <= Instant::now() {
+            if self.phase() == Phase::Running && !self.is_running() {
+                self.obey_unasked(Verb::Exited(self.exit.unwrap_or(EndCause::Lost))).await;
+            } else if self.phase() != Phase::Elsewhere && self.is_overdue() {
+                self.expire().await;
             }
         }
+        if let Some((period, running)) = self.idle_period().zip(self.running.as_mut())
+            && running.idleness.has_idled(period, &mut running.guest).await
+        {
+            self.obey_unasked(Verb::Sleep).await;
+        }
         if self.node.stopping.is_cancelled() && self.is_running() {
-            self.pause_for_good().await;
+            self.sleep_for_good().await;
+        }
+    }
+
+    async fn expire(&mut self) {
+        // A guest can refuse to freeze its disk, but not to have its memory taken.
+        if !self.obey_unasked(Verb::Expire).await
+            && self.step(Verb::Expire) == (Step::Suspend { disk_only: true })
+        {
+            self.obey_unasked(Verb::Pause { disk_only: false }).await;
         }
     }
 
     /// Takes turns, or a full node's captures would overrun the disk server's backlog.
-    async fn pause_for_good(&mut self) {
+    async fn sleep_for_good(&mut self) {
         let node = self.node.clone();
         for _ in 0..LAST_TRIES {
             let _turn = node.pace.turn().await;
-            if self.obey_unasked(Verb::Pause { disk_only: false }).await {
+            if self.obey_unasked(Verb::Sleep).await {
                 return;
             }
-            tokio::time::sleep(RETRY_AFTER).await;
+            sleep(RETRY_AFTER).await;
         }
         node.lost_in_stopping.lock().push(self.id.clone());
         self.release(Departure::Ended(EndCause::Lost)).await;
@@ -143,44 +197,19 @@ impl Owner {
     async fn obey_unasked(&mut self, verb: Verb) -> bool {
         let Err(error) = self.obey(verb).await else { return true };
         tracing::error!(sandbox = %self.id, ?verb, "{}", error.message());
+        self.retry_at = Instant::now() + RETRY_AFTER;
         false
+    }
+
+    pub(super) fn is_overdue(&self) -> bool {
+        self.time_left() == Some(Duration::ZERO)
     }
 
     fn time_left(&self) -> Option<Duration> {
         self.record.sandbox.as_ref()?.deadline.map(time::until)
     }
 
-    /// Commits a change to the record, which is left as it was if that fails.
-    pub(super) async fn save(&mut self, change: impl FnOnce(&mut SandboxRecord)) -> Result<()> {
-        let mut record = self.record.clone();
-        change(&mut record);
-        self.revision = Some(self.commit(&record, None).await?.ok_or_else(|| self.overtaken())?);
-        self.record = record;
-        Ok(())
-    }
-
-    pub(super) async fn commit(
-        &self,
-        record: &SandboxRecord,
-        also: Option<Guard>,
-    ) -> Result<Option<Revision>> {
-        let put = Transaction::new().when(self.guard()).put(&keys::sandbox(&self.id), record);
-        self.node.records().commit(also.into_iter().fold(put, Transaction::when)).await
-    }
-
-    pub(super) async fn erase(&mut self) -> Result<()> {
-        let removal = Transaction::new().when(self.guard()).remove(&keys::sandbox(&self.id));
-        self.node.records().commit(removal).await?.ok_or_else(|| self.overtaken())?;
-        (self.record, self.revision) = Default::default();
-        Ok(())
-    }
-
-    /// Holds while nobody else has written the record.
-    pub(super) fn guard(&self) -> Guard {
-        Guard::at(&keys::sandbox(&self.id), self.revision)
-    }
-
-    pub(super) fn overtaken(&self) -> Status {
-        Reason::Unavailable.error(format!("another node changed sandbox {}", self.id))
+    fn idle_period(&self) -> Option<Duration> {
+        self.record.sandbox.as_ref()?.lifecycle?.idle_pause.map(time::duration)
     }
 }

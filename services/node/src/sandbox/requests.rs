@@ -1,12 +1,10 @@
 //! What callers ask of a sandbox.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use coppice_proto::{
-    ids,
-    internal::SnapshotRecord,
     time::{self, Span},
-    v1::{CreateSnapshotRequest, Network, Sandbox, SandboxState, Snapshot, Transition},
+    v1::{Network, Sandbox, Transition},
 };
 use tonic::Result;
 
@@ -15,28 +13,34 @@ use super::{
     phase::{Phase, Step, Verb},
     transitions::{deadline, retention_deadline},
 };
-use crate::{
-    guest::{self, Captured, Depth},
-    route::GuestHop,
-};
-
-/// How long an ended sandbox can still tell its cause, and hold its idempotency key.
-const REMEMBERED_FOR: Duration = Duration::from_secs(600);
+use crate::{admission::Claim, guest, route::GuestHop};
 
 impl Owner {
     pub async fn pause(&mut self, disk_only: bool) -> Result<Transition> {
-        let changed = self.obey(Verb::Pause { disk_only }).await? != Step::Stay;
-        Ok(Transition { sandbox: Some(self.sandbox()), changed })
+        self.transition(Verb::Pause { disk_only }).await
     }
 
-    pub async fn resume(&mut self, disk_only: bool, timeout: Option<Span>) -> Result<Transition> {
+    /// Takes turns, since a node's sandboxes are evicted all at once.
+    pub async fn evict(&mut self) -> Result<Transition> {
+        let node = self.node.clone();
+        let _turn = node.pace.turn().await;
+        self.transition(Verb::Sleep).await
+    }
+
+    pub async fn resume(
+        &mut self,
+        disk_only: bool,
+        timeout: Option<Span>,
+        claim: Claim,
+    ) -> Result<Transition> {
         let verb = Verb::Resume { disk_only };
         let changed = matches!(self.step(verb), Step::Wake { .. });
         if changed {
-            self.wake(disk_only, timeout).await?;
+            self.wake(disk_only, timeout, claim).await?;
         } else {
             self.obey(verb).await?;
-            let wanted = Some(deadline(timeout));
+            // A grant shows that the caller saw it paused, and that another resume came first.
+            let wanted = (timeout.is_some() || !claim.is_granted()).then(|| deadline(timeout));
             if time::system(wanted) > time::system(self.sandbox().deadline) {
                 self.edit(|sandbox| sandbox.deadline = wanted).await?;
             }
@@ -49,13 +53,20 @@ impl Owner {
     }
 
     pub async fn reach(&mut self) -> Result<GuestHop> {
-        self.obey(Verb::Reach).await?;
-        let (id, running) = (self.id.clone(), self.vm()?);
-        Ok(GuestHop::new(id, running.guest.link().await?, running.departure.subscribe()))
+        let began = Instant::now();
+        let woke = self.obey(Verb::Reach).await? != Step::Stay;
+        let (sandbox_id, running) = (self.id.clone(), self.vm()?);
+        Ok(GuestHop {
+            sandbox_id,
+            link: running.guest.link().await?,
+            departure: running.departure.subscribe(),
+            queued: if woke { began.elapsed() } else { Duration::ZERO },
+            _open: running.idleness.open_call(),
+        })
     }
 
     pub async fn set_timeout(&mut self, timeout: Option<Span>) -> Result<Sandbox> {
-        self.obey(Verb::UseVm).await?;
+        self.obey(Verb::MoveDeadline).await?;
         let sandbox = self.edit(|sandbox| sandbox.deadline = Some(deadline(timeout))).await?;
         self.catch_up().await;
         Ok(sandbox)
@@ -74,7 +85,7 @@ impl Owner {
 
     pub async fn set_paused_retention(&mut self, retention: Option<Span>) -> Result<Sandbox> {
         self.obey(Verb::UseState).await?;
-        let paused = !self.is_running();
+        let paused = matches!(self.phase(), Phase::Paused { .. });
         self.edit(|sandbox| {
             sandbox.lifecycle.get_or_insert_default().paused_retention = retention;
             if paused {
@@ -84,58 +95,19 @@ impl Owner {
         .await
     }
 
-    /// Captures and publishes. Unless it is node-local, the snapshot is still pending: storing it
-    /// need not hold up this sandbox.
-    pub async fn snapshot(&mut self, request: CreateSnapshotRequest) -> Result<SnapshotRecord> {
-        let (id, parent_id) = (ids::snapshot(), self.record.snapshot_id.clone());
-        let captured = self.capture(Depth::disk_only_if(request.disk_only)).await?;
-        let snapshot = Snapshot {
-            id: id.clone(),
-            name: request.name,
-            sandbox_id: self.id.clone(),
-            parent_id,
-            // A paused sandbox's layers are in storage already.
-            node_local: request.node_local && self.is_running(),
-            ..Snapshot::default()
-        };
-        let (tenant, defaults) = (self.record.tenant.clone(), self.record.defaults.clone());
-        let head = captured.head.clone();
-        let record = self.node.describe(snapshot, captured, tenant, defaults);
-        self.save(|record| (record.head, record.snapshot_id) = (Some(head), id)).await?;
-        self.node.catalog().publish(record.clone()).await?;
-        Ok(record)
-    }
-
-    /// The sandbox's state as it is now. Save the new head before anything else names its layers.
-    pub(super) async fn capture(&mut self, depth: Depth) -> Result<Captured> {
-        // Writes that a paused sandbox had not synced are in its memory alone.
-        let would_lose_writes =
-            depth == Depth::DiskOnly && self.phase() == Phase::Paused { has_memory: true };
-        self.obey(if would_lose_writes { Verb::UseVm } else { Verb::UseState }).await?;
-        if let Some(running) = &mut self.running {
-            return running.guest.capture(depth).await;
+    pub async fn settle(&mut self) -> Result<Sandbox> {
+        if self.is_overdue() {
+            self.obey(Verb::Expire).await?;
         }
-        let head = self.record.head.clone().unwrap_or_default();
-        Ok(Captured { manifest: head.clone(), head, ..Captured::default() })
+        let sandbox = self.unless_ended();
+        if sandbox.is_err() && self.record.is_due() {
+            self.erase().await?;
+        }
+        sandbox
     }
 
-    /// Whether an owner has anything to do for a sandbox that has none.
-    pub fn is_overdue(sandbox: &Sandbox) -> bool {
-        sandbox.deadline.is_some_and(|deadline| time::until(deadline).is_zero())
-            || is_forgotten(sandbox)
+    async fn transition(&mut self, verb: Verb) -> Result<Transition> {
+        let changed = self.obey(verb).await? != Step::Stay;
+        Ok(Transition { sandbox: Some(self.sandbox()), changed })
     }
-
-    pub async fn tidy(&mut self) -> Result<()> {
-        if is_forgotten(&self.sandbox()) { self.erase().await } else { Ok(()) }
-    }
-
-    pub(super) async fn edit(&mut self, change: impl FnOnce(&mut Sandbox)) -> Result<Sandbox> {
-        self.save(|record| change(record.sandbox.get_or_insert_default())).await?;
-        Ok(self.sandbox())
-    }
-}
-
-fn is_forgotten(sandbox: &Sandbox) -> bool {
-    let age = time::system(sandbox.stopped_at).elapsed().unwrap_or_default();
-    sandbox.state() == SandboxState::Ended && age > REMEMBERED_FOR
 }

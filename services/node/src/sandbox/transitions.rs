@@ -3,18 +3,22 @@
 use std::time::Duration;
 
 use coppice_proto::{
-    OrInternal,
     internal::{Manifest, SandboxRecord},
     time::{self, Span, Timestamp},
-    v1::{EndCause, Sandbox, SandboxState},
+    v1::{EndCause, EventKind, Sandbox, SandboxState},
 };
-use tokio::sync::watch;
+use coppice_records::{Guard, Transaction, keys};
 use tonic::Result;
 
-use super::owner::{Owner, Running};
+use super::{
+    owner::{Owner, Running},
+    phase::Phase,
+};
 use crate::{
+    admission::{Claim, Seat},
     guest::{self, Captured, Depth, Guest, Identity},
     route::Departure,
+    slots::count_pool_use,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -29,39 +33,62 @@ pub fn retention_deadline(sandbox: &Sandbox) -> Option<Timestamp> {
 
 impl Owner {
     /// The record changes last. Until then the stored state is safe, whatever fails.
-    pub(super) async fn wake(&mut self, disk_only: bool, timeout: Option<Span>) -> Result<()> {
+    pub(super) async fn wake(
+        &mut self,
+        disk_only: bool,
+        timeout: Option<Span>,
+        claim: Claim,
+    ) -> Result<()> {
+        let seat = self.seat(claim)?;
         let head = self.record.head.clone().unwrap_or_default();
         let head = if disk_only { head.without_memory() } else { head };
-        self.running = Some(self.bring_up(&self.record, &head, None).await?);
+        let guest = self.bring_up(&self.record, &head, None).await?;
+        let start = self.starting(head, timeout);
+        let saved = self.save(Some(EventKind::Resumed), start).await;
+        self.running = Some(Running::new(guest.keep_if(saved).await?, seat));
+        Ok(())
+    }
 
+    pub(super) fn seat(&self, claim: Claim) -> Result<Seat> {
+        self.node.must_take_work()?;
+        let resources = self.record.sandbox.as_ref().and_then(|it| it.resources);
+        self.node.admission.admit(&claim, &self.record.tenant, resources.unwrap_or_default())
+    }
+
+    /// The change to the record that begins a new epoch here.
+    pub(super) fn starting(
+        &self,
+        head: Manifest,
+        timeout: Option<Span>,
+    ) -> impl FnOnce(&mut SandboxRecord) + use<> {
         let node_id = self.node.config.id.clone();
-        let saved = self.save(|record| {
+        let was_paused = matches!(self.phase(), Phase::Paused { .. });
+        move |record| {
             (record.node_id, record.head) = (node_id, Some(head));
             record.epoch += 1;
             let sandbox = record.sandbox.get_or_insert_default();
             sandbox.set_state(SandboxState::Running);
-            sandbox.disk_only = false;
-            (sandbox.started_at, sandbox.deadline) = (Some(time::now()), Some(deadline(timeout)));
-        });
-        let saved = saved.await;
-        if saved.is_err() {
-            self.release(Departure::Paused).await;
+            (sandbox.disk_only, sandbox.asleep) = (false, false);
+            sandbox.started_at = Some(time::now());
+            if was_paused || timeout.is_some() {
+                sandbox.deadline = Some(deadline(timeout));
+            }
         }
-        saved
     }
 
-    /// Gives the sandbox a guest that can run a command. `booted_copy` names the booted template
-    /// that `head` belongs to, of which a guest may be waiting.
+    /// A guest that can run a command. `booted_copy` names the booted template that `head` belongs
+    /// to, of which a guest may be waiting.
     pub(super) async fn bring_up(
         &self,
         record: &SandboxRecord,
         head: &Manifest,
         booted_copy: Option<&str>,
-    ) -> Result<Running> {
+    ) -> Result<Guest> {
         let sandbox = record.sandbox.clone().unwrap_or_default();
         let policy = guest::policy(sandbox.network.as_ref())?;
-        let seat = self.node.admission.admit()?;
-        let (mut guest, _turn) = match booted_copy.and_then(|id| self.node.take_warm_guest(id)) {
+        let warm = booted_copy.map(|id| self.node.take_warm_guest(id));
+        warm.as_ref().inspect(|guest| count_pool_use("guests", guest.is_some()));
+        let (mut guest, _turn) = match warm.flatten() {
             Some(guest) => {
                 guest.set_policy(policy);
                 (guest, None)
@@ -78,47 +105,71 @@ impl Owner {
             forget_commands: booted_copy.is_some(),
         };
         let greeted = guest.handshake(identity).await;
-        let guest = guest.keep_if(greeted).await?;
-        Ok(Running { guest, departure: watch::Sender::new(None), _seat: seat })
+        guest.keep_if(greeted).await
     }
 
-    pub(super) async fn suspend(&mut self, disk_only: bool) -> Result<()> {
+    pub(super) async fn suspend(&mut self, disk_only: bool, asleep: bool) -> Result<()> {
+        self.node.must_be_registered()?;
         let depth = Depth::disk_only_if(disk_only);
-        if let Err(error) = self.store(depth).await {
-            if let Err(error) = self.vm()?.guest.run_on(depth).await {
-                tracing::error!(sandbox = %self.id, "after a failed pause: {}", error.message());
-            }
+        if let Err(error) = self.store(depth, asleep).await {
+            self.run_on(depth).await;
             return Err(error);
         }
-        self.release(Departure::Paused).await;
+        self.release(if asleep { Departure::Asleep } else { Departure::Paused }).await;
         Ok(())
     }
 
-    async fn store(&mut self, depth: Depth) -> Result<()> {
+    async fn store(&mut self, depth: Depth, asleep: bool) -> Result<()> {
         let Captured { manifest, head, .. } = self.vm()?.guest.stop_and_capture(depth).await?;
         // Collection would take a stored layer that no record names.
-        self.save(|record| record.head = Some(head)).await?;
+        self.save(None, |record| record.head = Some(head)).await?;
         self.node.upload(&manifest).await?;
-        self.save(|record| {
+        self.save(Some(EventKind::Paused), |record| {
             record.head = Some(manifest);
             let sandbox = record.sandbox.get_or_insert_default();
             sandbox.set_state(SandboxState::Paused);
-            sandbox.disk_only = depth == Depth::DiskOnly;
-            (sandbox.stopped_at, sandbox.deadline) =
-                (Some(time::now()), retention_deadline(sandbox));
+            (sandbox.disk_only, sandbox.asleep) = (depth == Depth::DiskOnly, asleep);
+            sandbox.stopped_at = Some(time::now());
+            if !asleep {
+                sandbox.deadline = retention_deadline(sandbox);
+            }
         })
         .await
     }
 
+    /// Lets a stopped guest go on after a transition failed.
+    pub(super) async fn run_on(&mut self, depth: Depth) {
+        if let Some(running) = &mut self.running
+            && let Err(error) = running.guest.run_on(depth).await
+        {
+            tracing::error!(sandbox = %self.id, "it stays stopped: {}", error.message());
+        }
+    }
+
+    pub(super) async fn rest(&mut self) -> Result<()> {
+        let rest = |it: &mut Sandbox| (it.asleep, it.deadline) = (false, retention_deadline(it));
+        self.edit(rest).await.map(drop)
+    }
+
     pub(super) async fn end(&mut self, cause: EndCause) -> Result<()> {
-        self.save(|record| {
+        // A registered node ends its own sandboxes. One that is not will reread their records.
+        let host = self.record.node_id.clone();
+        let conditions = match self.phase() {
+            Phase::Elsewhere => Transaction::new().when(Guard::at(&keys::node(&host), None)),
+            _ => Transaction::new(),
+        };
+        let event = self.unless_ended().is_ok().then_some(EventKind::Ended);
+        let saved = self.save_with(conditions, event, |record| {
             (record.head, record.defaults) = (None, None);
             let sandbox = record.sandbox.get_or_insert_default();
             sandbox.set_state(SandboxState::Ended);
             sandbox.set_end_cause(cause);
             (sandbox.stopped_at, sandbox.deadline) = (Some(time::now()), None);
-        })
-        .await?;
+            sandbox.asleep = false;
+        });
+        if !saved.await? {
+            return Err(self.overtaken());
+        }
         if cause != EndCause::Deleted {
             tracing::info!(sandbox = %self.id, ?cause, "ended");
         }
@@ -132,9 +183,5 @@ impl Owner {
             running.departure.send_replace(Some(why));
             running.guest.destroy().await;
         }
-    }
-
-    pub(super) fn vm(&mut self) -> Result<&mut Running> {
-        self.running.as_mut().ok_or("it has no VM").or_internal("using a sandbox")
     }
 }

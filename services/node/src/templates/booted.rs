@@ -23,13 +23,14 @@ use crate::{
 pub type Boots = Mutex<HashMap<String, Shared<BoxFuture<'static, Result<SnapshotRecord>>>>>;
 
 impl Node {
+    /// The caller holds a seat, which the boot borrows.
     pub(crate) async fn booted_copy(
         &self,
         source: SnapshotRecord,
         resources: Resources,
     ) -> Result<SnapshotRecord> {
         let id = self.copy_id(source.id(), resources);
-        let copy = match self.usable_snapshot(&id)? {
+        let copy = match self.usable_snapshot(&id).await? {
             Some(copy) => copy,
             None => self.join_boot(id, source, resources)?.await?,
         };
@@ -74,14 +75,18 @@ impl Node {
         resources: Resources,
     ) -> Result<SnapshotRecord> {
         // The last boot may have finished since the caller looked.
-        if let Some(copy) = self.usable_snapshot(id)? {
+        if let Some(copy) = self.usable_snapshot(id).await? {
             return Ok(copy);
         }
-        let _seat = self.admission.admit()?;
+        let passing = source.fork_point.is_some();
         let mut guest = self.boot(source.manifest.clone().unwrap_or_default(), resources).await?;
         let recorded = self.record_copy(&mut guest, id, source).await;
         guest.destroy().await;
-        self.complete(recorded?).await
+        let copy = self.complete(recorded?).await?;
+        if !passing {
+            self.withdraw_stale_copies().await?;
+        }
+        Ok(copy)
     }
 
     async fn boot(&self, manifest: Manifest, resources: Resources) -> Result<Guest> {
@@ -114,7 +119,8 @@ impl Node {
         let booted_from = source.id().to_owned();
         let layers = source.manifest.iter().flat_map(Manifest::layers).cloned().collect();
         let loan = Loan { lender_id: booted_from.clone(), layers };
-        let node_local = source.snapshot.is_some_and(|it| it.node_local);
+        let node_local =
+            source.fork_point.is_some() || source.snapshot.is_some_and(|it| it.node_local);
         let snapshot = Snapshot { id: id.into(), node_local, ..Snapshot::default() };
         let copy = SnapshotRecord {
             booted_from,

@@ -76,6 +76,10 @@ impl Node {
         }
     }
 
+    pub(crate) fn warm_copies(&self) -> Vec<String> {
+        self.templates.warm.pools.lock().iter().map(|pool| pool.copy.id().into()).collect()
+    }
+
     pub(crate) fn drop_warm_guests(&self, copy_id: &str) {
         let mut pools = self.templates.warm.pools.lock();
         let known = pools.iter().position(|pool| pool.copy.id() == copy_id);
