@@ -5,13 +5,19 @@ use std::marker::PhantomData;
 use coppice_proto::{
     internal::{
         BuildLogRecord, CacheRecord, ForeignLayerRecord, KeyRecord, LeaseRecord, NameRecord,
-        Registration, SandboxRecord, SnapshotRecord, TemplateRecord,
+        Registration, SandboxRecord, SnapshotRecord, TemplateRecord, UnfinishedCallRecord,
     },
     v1::Quota,
 };
 
 /// The key of a `T`, or a prefix of such keys.
 pub struct Key<T>(String, PhantomData<fn() -> T>);
+
+impl<T> Clone for Key<T> {
+    fn clone(&self) -> Self {
+        Self::new(self.0.clone())
+    }
+}
 
 impl<T> Key<T> {
     fn new(path: String) -> Self {
@@ -72,9 +78,17 @@ pub fn build_caches() -> Key<CacheRecord> {
     Key::new("build-cache/".into())
 }
 
-/// Random bytes that keep ids made from idempotency keys from being guessed.
-pub fn id_salt() -> Key<Vec<u8>> {
-    Key::new("settings/id-salt".into())
+/// Made by the first gateway that needs it, and never changed.
+pub fn setting(name: &str) -> Key<Vec<u8>> {
+    Key::new(format!("settings/{name}"))
+}
+
+pub fn unfinished_call(id: &str) -> Key<UnfinishedCallRecord> {
+    Key::new(format!("unfinished-calls/{id}"))
+}
+
+pub fn unfinished_calls() -> Key<UnfinishedCallRecord> {
+    unfinished_call("")
 }
 
 pub fn api_key(id: &str) -> Key<KeyRecord> {
@@ -109,6 +123,15 @@ pub fn quotas() -> Key<Quota> {
 /// Present while the node is drained. Holds its id.
 pub fn drained(node_id: &str) -> Key<String> {
     Key::new(format!("drained/{node_id}"))
+}
+
+/// Every registration, the leader's too.
+pub fn services() -> Key<Registration> {
+    Key::new("services/".into())
+}
+
+pub fn nodes() -> Key<Registration> {
+    node("")
 }
 
 pub fn node(id: &str) -> Key<Registration> {

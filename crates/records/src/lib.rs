@@ -1,36 +1,32 @@
-//! The transactional record store, embedded. Its model is etcd's: every commit has a revision, and
-//! a transaction applies only if its guards hold.
+//! The transactional record store. Its model is etcd's: every commit has a revision, and a
+//! transaction applies only if its guards hold. The embedded store is here, and etcd's in `etcd/`.
 
+mod embedded;
 pub mod keys;
+mod mirror;
+mod session;
+pub mod store;
 mod transaction;
-mod writer;
+mod view;
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use coppice_proto::{OrInternal, Reason};
+use coppice_proto::Reason;
 use prost::Message;
-use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition};
-use tokio::sync::{mpsc, oneshot};
+use tonic::Result;
 
+pub use embedded::OpenError;
 pub use keys::Key;
-pub use transaction::{Guard, Transaction};
+pub use mirror::{Change, Changes, Mirror};
+pub use session::Session;
+use store::Store;
+pub use transaction::{Guard, MAX_BYTES, MAX_OPERATIONS, Transaction};
+pub use view::View;
 
 pub type Revision = u64;
 
-const FORMAT_VERSION: u64 = 1;
-const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
-const RECORDS: TableDefinition<&str, (Revision, &[u8])> = TableDefinition::new("records");
-const CACHE_BYTES: usize = 64 << 20;
-
-#[derive(Debug, thiserror::Error)]
-pub enum OpenError {
-    #[error("another process has the records open")]
-    InUse,
-    #[error("the records have format {0}, and this release reads format {FORMAT_VERSION}")]
-    UnknownFormat(u64),
-    #[error(transparent)]
-    Database(#[from] redb::Error),
-}
+/// How many conflicts `Records::change` puts up with.
+const MAX_PLANS: u64 = 100;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stored<T> {
@@ -39,86 +35,69 @@ pub struct Stored<T> {
     pub revision: Revision,
 }
 
+/// Every read sees all commits that returned before it began.
 #[derive(Clone)]
-pub struct Records {
-    database: Arc<Database>,
-    writer: mpsc::Sender<writer::Job>,
-}
+pub struct Records(Arc<dyn Store>);
 
 impl Records {
+    pub fn new(store: impl Store) -> Self {
+        Self(Arc::new(store))
+    }
+
+    /// Opens the embedded store, which one process holds at a time.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
-        let database = match Database::builder().set_cache_size(CACHE_BYTES).create(path) {
-            Err(redb::DatabaseError::DatabaseAlreadyOpen) => return Err(OpenError::InUse),
-            opened => Arc::new(opened.map_err(redb::Error::from)?),
-        };
-        match stamp_format(&database)? {
-            FORMAT_VERSION => Ok(Self { writer: writer::start(&database), database }),
-            other => Err(OpenError::UnknownFormat(other)),
-        }
+        embedded::Embedded::open(path).map(Self::new)
     }
 
-    /// All records as they are now, whatever is committed later.
-    pub fn view(&self) -> tonic::Result<View> {
-        let reading = self.database.begin_read().or_internal("reading records")?;
-        reading.open_table(RECORDS).map(View).or_internal("reading records")
+    pub fn view(&self) -> View {
+        View::new(self.0.reader())
     }
 
-    pub fn get<T: Message + Default>(&self, key: &Key<T>) -> tonic::Result<Option<Stored<T>>> {
-        self.view()?.get(key)
-    }
-
-    pub fn list<T: Message + Default>(&self, prefix: &Key<T>) -> tonic::Result<Vec<Stored<T>>> {
-        self.view()?.list(prefix)
-    }
-
-    /// Returns once the transaction is durable. `None`: a guard failed, and nothing changed.
-    pub async fn commit(&self, transaction: Transaction) -> tonic::Result<Option<Revision>> {
-        let (reply, outcome) = oneshot::channel();
-        self.writer.send((transaction, reply)).await.or_internal("writing records")?;
-        outcome.await.or_internal("writing records")?
-    }
-}
-
-pub struct View(ReadOnlyTable<&'static str, (Revision, &'static [u8])>);
-
-impl View {
-    pub fn get<T: Message + Default>(&self, key: &Key<T>) -> tonic::Result<Option<Stored<T>>> {
-        let found = self.0.get(key.as_str()).or_internal("reading a record")?;
-        found.map(|entry| decode(key.as_str(), entry.value())).transpose()
+    pub async fn get<T: Message + Default>(&self, key: &Key<T>) -> Result<Option<Stored<T>>> {
+        self.view().get(key).await
     }
 
     /// In key order.
-    pub fn list<T: Message + Default>(&self, prefix: &Key<T>) -> tonic::Result<Vec<Stored<T>>> {
-        let mut found = Vec::new();
-        for entry in self.0.range(prefix.as_str()..).or_internal("listing records")? {
-            let (key, entry) = entry.or_internal("listing records")?;
-            if !key.value().starts_with(prefix.as_str()) {
-                break;
+    pub async fn list<T: Message + Default>(&self, prefix: &Key<T>) -> Result<Vec<Stored<T>>> {
+        self.view().list(prefix).await
+    }
+
+    /// Returns once the transaction is durable. `None`: a guard failed. After that or an error,
+    /// nothing has changed. A commit that is dropped half way may still apply.
+    pub async fn commit(&self, transaction: Transaction) -> Result<Option<Revision>> {
+        transaction.check_size()?;
+        self.0.commit(transaction).await
+    }
+
+    /// Plans a change on one view and commits it, and plans again whenever a guard fails.
+    pub async fn change<T, F>(&self, mut plan: impl FnMut(View) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<(Transaction, T)>>,
+    {
+        for conflicts in 0..MAX_PLANS {
+            let (transaction, outcome) = plan(self.view()).await?;
+            if transaction.is_empty() || self.commit(transaction).await?.is_some() {
+                return Ok(outcome);
             }
-            found.push(decode(key.value(), entry.value())?);
+            // Rivals that keep colliding are spread out.
+            if conflicts > 1 {
+                let pause = Duration::from_millis(rand::random_range(0..=2 * conflicts));
+                tokio::time::sleep(pause).await;
+            }
         }
-        Ok(found)
+        Err(Reason::Unavailable.error("too many others are changing the same records"))
     }
-}
 
-fn decode<T: Message + Default>(
-    key: &str,
-    (revision, bytes): (Revision, &[u8]),
-) -> tonic::Result<Stored<T>> {
-    let damaged = |error| Reason::DataLost.error(format!("record {key} is damaged: {error}"));
-    Ok(Stored { value: T::decode(bytes).map_err(damaged)?, revision })
-}
-
-/// Returns the store's format, which is this release's if the store is new.
-fn stamp_format(database: &Database) -> Result<u64, redb::Error> {
-    let writing = database.begin_write()?;
-    let mut meta = writing.open_table(META)?;
-    if let Some(format) = meta.get("format")? {
-        return Ok(format.value());
+    /// Copies the records under `prefix` into memory, and keeps the copy current.
+    pub async fn mirror<T: Message + Default + 'static>(
+        &self,
+        prefix: &Key<T>,
+    ) -> Result<Mirror<T>> {
+        Mirror::start(self.0.clone(), prefix.as_str()).await
     }
-    meta.insert("format", FORMAT_VERSION)?;
-    drop(meta);
-    writing.open_table(RECORDS)?;
-    writing.commit()?;
-    Ok(FORMAT_VERSION)
+
+    /// If this process dies, what it put for the session is gone after `ttl`.
+    pub async fn session(&self, ttl: Duration) -> Result<Session> {
+        Session::start(self.0.clone(), ttl).await
+    }
 }
