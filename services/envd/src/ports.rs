@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    os::fd::AsRawFd,
 };
 
 use bytes::Bytes;
@@ -11,6 +12,7 @@ use coppice_proto::{
     guest::{ENVD_PORT, GUEST_ADDRESS},
     v1::{TunnelRequest, TunnelResponse, ports_server::Ports},
 };
+use nix::sys::socket::{Shutdown, shutdown};
 use tokio::{
     io::AsyncWriteExt,
     net::{
@@ -82,8 +84,16 @@ async fn upload(
     mut writer: OwnedWriteHalf,
 ) {
     while writer.write_all(&data).await.is_ok() {
-        let Ok(Some(next)) = requests.message().await else { break };
-        data = next.data;
+        match requests.message().await {
+            Ok(Some(next)) => data = next.data,
+            Ok(None) => break,
+            // The guest's program must not take half an upload for a whole one: it gets a reset.
+            Err(_) => {
+                let _ = writer.as_ref().set_zero_linger();
+                let _ = shutdown(writer.as_ref().as_raw_fd(), Shutdown::Read);
+                return writer.forget();
+            }
+        }
     }
 }
 

@@ -17,6 +17,8 @@ use tokio::io::Interest;
 use crate::{descriptor, init::CGROUP_ROOT, metrics::field};
 
 const MAX_SPARE: usize = 8;
+/// How much that earlier commands left cached may count toward the next one's peak.
+const MAX_LEFT_BYTES: u64 = 1 << 20;
 
 /// Empty cgroups are used again. Making one is slow, and a removed one stays in the kernel's
 /// memory for as long as any page that it read stays cached.
@@ -31,6 +33,8 @@ pub struct Cgroup {
     pub directory: File,
     events: File,
     memory_events: File,
+    /// A write resets what this descriptor reads to the present use.
+    memory_peak: File,
     killed: AtomicBool,
 }
 
@@ -42,6 +46,10 @@ impl Cgroups {
                 return Ok(cgroup);
             }
         }
+        self.make()
+    }
+
+    fn make(&self) -> io::Result<Arc<Cgroup>> {
         let path =
             Path::new(CGROUP_ROOT).join(format!("command-{}", self.made.fetch_add(1, Relaxed)));
         fs::create_dir(&path)?;
@@ -49,17 +57,17 @@ impl Cgroups {
             directory: File::open(&path)?,
             events: File::open(path.join("cgroup.events"))?,
             memory_events: File::open(path.join("memory.events"))?,
+            memory_peak: File::options().read(true).write(true).open(path.join("memory.peak"))?,
             killed: AtomicBool::new(false),
             path,
         }))
     }
 
-    /// A spare has seen no kill of either kind. That keeps its count of them at zero, and some
-    /// kernels kill whatever is later cloned into a cgroup that was once killed.
+    /// One that cannot serve again is replaced now, so that the next command need not wait for it.
     pub fn give_back(&self, cgroup: Arc<Cgroup>) {
-        let mut spare = self.spare.lock();
-        if spare.len() < MAX_SPARE && !cgroup.killed.load(Relaxed) && !cgroup.ran_out_of_memory() {
-            spare.push(cgroup);
+        if self.spare.lock().len() < MAX_SPARE {
+            let next = if cgroup.reset() { Ok(cgroup) } else { self.make() };
+            self.spare.lock().extend(next);
         }
     }
 }
@@ -82,6 +90,19 @@ impl Cgroup {
 
     pub fn ran_out_of_memory(&self) -> bool {
         count(&self.memory_events, "oom_kill ").is_ok_and(|kills| kills > 0)
+    }
+
+    pub fn peak_memory(&self) -> u64 {
+        count(&self.memory_peak, "").unwrap_or(0)
+    }
+
+    /// A spare has seen no kill of either kind. That keeps its count of them at zero, and some
+    /// kernels kill whatever is later cloned into a cgroup that was once killed.
+    fn reset(&self) -> bool {
+        !self.killed.load(Relaxed)
+            && !self.ran_out_of_memory()
+            && self.memory_peak.write_at(b"0", 0).is_ok()
+            && self.peak_memory() <= MAX_LEFT_BYTES
     }
 
     /// Also returns if the cgroup has been removed.

@@ -53,7 +53,7 @@ impl Command {
         let state = State {
             start: None,
             exit: None,
-            output: [Ring::new(budget.clone()), Ring::new(budget.clone())],
+            output: [STDOUT, STDERR].map(|_| Ring::new(budget.clone(), request.cap)),
             cgroup: None,
             terminal: None,
             argv: Vec::new(),
@@ -129,6 +129,8 @@ impl Command {
             env: state.env.clone(),
             directory: state.directory.clone(),
             exit: state.exit,
+            stdout_end: state.output[STDOUT].end(),
+            stderr_end: state.output[STDERR].end(),
         })
     }
 }
@@ -147,10 +149,10 @@ impl Reader {
         let mut state = command.state.lock();
         let offsets = offsets.unwrap_or(state.output.each_ref().map(Ring::furthest_read));
         for (ring, offset) in state.output.iter().zip(offsets) {
-            if offset > ring.end() {
+            if offset > ring.written() {
                 return Err(invalid(format!(
                     "offset {offset} is past the {} bytes written",
-                    ring.end()
+                    ring.written()
                 )));
             }
         }

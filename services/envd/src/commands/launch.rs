@@ -8,6 +8,7 @@ use std::{
     path::{Path, PathBuf},
     process::ExitStatus,
     sync::Arc,
+    time::Instant,
 };
 
 use coppice_proto::v1::ExecRequest;
@@ -18,6 +19,7 @@ use tonic::Result;
 use super::{
     Shared,
     cgroup::Cgroup,
+    output::KEPT_BYTES,
     spawn::{Failure, Program, spawn},
     stdio::{self, Stdio},
 };
@@ -42,6 +44,7 @@ pub struct Launched {
     pub stdio: Stdio,
     pub argv: Vec<String>,
     pub directory: PathBuf,
+    pub at: Instant,
 }
 
 pub fn validate(request: &ExecRequest) -> Result<()> {
@@ -56,6 +59,9 @@ pub fn validate(request: &ExecRequest) -> Result<()> {
     }
     if request.timeout.is_some_and(|timeout| timeout.seconds < 0 || timeout.nanos < 0) {
         return Err(invalid("the timeout is negative"));
+    }
+    if request.cap.is_some_and(|cap| cap.head_bytes.max(cap.tail_bytes) as usize > KEPT_BYTES) {
+        return Err(invalid("a cap's head and tail are at most 4 MiB each"));
     }
     request.terminal.map(stdio::window).transpose().map(drop)
 }
@@ -79,12 +85,13 @@ pub fn launch(shared: &Shared, request: &ExecRequest) -> Result<Launched> {
     };
     let cgroup = shared.cgroups.take().or_status("making the command's cgroup")?;
     let (cell, status) = shared.reaper.expect();
+    let at = Instant::now();
     let pid = match spawn(&program, cgroup.directory.as_fd(), &cell) {
         Ok(pid) => Ok(pid),
         Err(Failure::Exec(error)) => Err(error),
         Err(Failure::Setup(error)) => return Err(error).or_status("starting a process"),
     };
-    Ok(Launched { pid, status, cgroup, stdio, argv, directory })
+    Ok(Launched { pid, status, cgroup, stdio, argv, directory, at })
 }
 
 fn directory(requested: &str, identity: &Identity, user: &User) -> Result<PathBuf> {

@@ -11,8 +11,9 @@ mod spawn;
 mod stdio;
 mod supervisor;
 mod table;
+mod tail;
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use coppice_proto::{
     Replies,
@@ -50,6 +51,10 @@ impl CommandService {
 
     pub fn forget_finished(&self) {
         self.0.table.forget_finished();
+    }
+
+    pub fn idle_for(&self) -> Option<Duration> {
+        self.0.table.idle_for()
     }
 }
 

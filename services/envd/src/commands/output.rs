@@ -8,7 +8,9 @@ use std::{
     },
 };
 
-use coppice_proto::v1::Output;
+use coppice_proto::v1::{Output, OutputCap};
+
+use super::tail::{Tail, extend, shorten};
 
 /// How much of each stream is kept.
 pub const KEPT_BYTES: usize = 4 << 20;
@@ -46,23 +48,36 @@ struct Cursor {
     holds: bool,
 }
 
-/// The latest bytes of stdout or stderr.
+/// The latest bytes of stdout or stderr. Under a cap it stops at the end of the head.
 pub struct Ring {
     bytes: VecDeque<u8>,
     /// The offset of the first kept byte.
     start: u64,
+    tail: Option<Tail>,
     cursors: Vec<Cursor>,
     furthest_read: u64,
     budget: Arc<Budget>,
 }
 
 impl Ring {
-    pub fn new(budget: Arc<Budget>) -> Self {
-        Self { bytes: VecDeque::new(), start: 0, cursors: Vec::new(), furthest_read: 0, budget }
+    pub fn new(budget: Arc<Budget>, cap: Option<OutputCap>) -> Self {
+        let (bytes, tail) = (VecDeque::new(), cap.map(Tail::new));
+        Self { bytes, start: 0, tail, cursors: Vec::new(), furthest_read: 0, budget }
     }
 
     pub fn end(&self) -> u64 {
         self.start + self.bytes.len() as u64
+    }
+
+    /// All that the command wrote, kept or not.
+    pub fn written(&self) -> u64 {
+        self.end() + self.tail.as_ref().map_or(0, |tail| tail.written)
+    }
+
+    /// Nothing more will come, so the tail can be read. Returns `written`.
+    pub fn close(&mut self) -> u64 {
+        self.tail.iter_mut().for_each(|tail| tail.closed = true);
+        self.written()
     }
 
     pub fn furthest_read(&self) -> u64 {
@@ -80,11 +95,17 @@ impl Ring {
     /// The offset from which some reader still needs everything.
     pub fn held_from(&self) -> u64 {
         let holding = self.cursors.iter().filter(|cursor| cursor.holds);
-        holding.map(|cursor| cursor.offset.max(self.start)).min().unwrap_or(self.end())
+        holding
+            .map(|cursor| cursor.offset.clamp(self.start, self.end()))
+            .min()
+            .unwrap_or(self.end())
     }
 
     /// How much the command may add before it must wait for a reader.
     pub fn room(&self) -> usize {
+        if self.tail.as_ref().is_some_and(|tail| tail.from == self.end()) {
+            return KEPT_BYTES;
+        }
         let window = if self.budget.is_spent() { LEAN_BYTES } else { KEPT_BYTES };
         window.saturating_sub((self.end() - self.held_from()) as usize)
     }
@@ -96,37 +117,58 @@ impl Ring {
     }
 
     /// Takes all of `data`, also beyond `room`: an exited command's last bytes wait for nobody.
-    pub fn append(&mut self, data: &[u8]) {
-        self.shed((self.bytes.len() + data.len()).saturating_sub(KEPT_BYTES));
-        let needed = self.bytes.len() + data.len();
-        if needed > self.bytes.capacity() {
-            let capacity = needed.next_power_of_two().min(KEPT_BYTES).max(needed);
-            self.bytes.reserve_exact(capacity - self.bytes.len());
+    pub fn append(&mut self, mut data: &[u8]) {
+        let end = self.end();
+        if let Some(tail) = &mut self.tail {
+            let (head, rest) = data.split_at(data.len().min((tail.from - end) as usize));
+            let before = tail.bytes.len();
+            tail.append(rest);
+            self.budget.used.fetch_add(tail.bytes.len() - before, Relaxed);
+            data = head;
         }
-        self.bytes.extend(data);
+        self.shed_front((self.bytes.len() + data.len()).saturating_sub(KEPT_BYTES));
+        extend(&mut self.bytes, data, KEPT_BYTES);
         self.budget.used.fetch_add(data.len(), Relaxed);
     }
 
-    /// Drops up to `wanted` of the oldest bytes, but none that a reader holds.
+    /// Drops up to `wanted` of the oldest bytes, but none that a reader holds or is yet to be sent.
     pub fn shed(&mut self, wanted: usize) {
-        let count = wanted.min((self.held_from() - self.start) as usize);
-        self.bytes.drain(..count);
-        self.start += count as u64;
-        self.budget.used.fetch_sub(count, Relaxed);
-        if count > 0 && self.bytes.len() < self.bytes.capacity() / 2 {
-            self.bytes.shrink_to_fit();
+        let left = wanted - self.shed_front(wanted);
+        let awaited = self.cursors.iter().any(|it| it.holds && it.offset < self.written());
+        if !awaited && self.tail.as_ref().is_some_and(|tail| tail.closed) {
+            self.shed_tail(left);
         }
     }
 
+    /// The last resort, since a tail cannot hold its command back.
+    pub fn shed_tail(&mut self, wanted: usize) {
+        let Some(tail) = &mut self.tail else { return };
+        let count = wanted.min(tail.bytes.len());
+        shorten(&mut tail.bytes, count);
+        self.budget.used.fetch_sub(count, Relaxed);
+    }
+
+    fn shed_front(&mut self, wanted: usize) -> usize {
+        let count = wanted.min((self.held_from() - self.start) as usize);
+        shorten(&mut self.bytes, count);
+        self.start += count as u64;
+        self.budget.used.fetch_sub(count, Relaxed);
+        count
+    }
+
     pub fn read(&mut self, reader: ReaderId) -> Option<Output> {
-        let end = self.end();
+        let (end, written) = (self.end(), self.written());
         let cursor = self.cursors.iter_mut().find(|cursor| cursor.reader == reader)?;
-        if cursor.offset == end {
-            return None;
-        }
-        let offset = cursor.offset.max(self.start);
-        let at = (offset - self.start) as usize;
-        let (front, back) = self.bytes.as_slices();
+        let (bytes, start) = match &self.tail {
+            _ if cursor.offset < end => (&self.bytes, self.start),
+            Some(tail) if tail.closed && cursor.offset < written => {
+                (&tail.bytes, written - tail.bytes.len() as u64)
+            }
+            _ => return None,
+        };
+        let offset = cursor.offset.max(start);
+        let at = (offset - start) as usize;
+        let (front, back) = bytes.as_slices();
         let rest = if at < front.len() { &front[at..] } else { &back[at - front.len()..] };
         let data = rest[..rest.len().min(EVENT_BYTES)].to_vec();
         let skipped = offset - cursor.offset;
@@ -138,67 +180,10 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        self.budget.used.fetch_sub(self.bytes.len(), Relaxed);
+        let tail = self.tail.as_ref().map_or(0, |tail| tail.bytes.len());
+        self.budget.used.fetch_sub(self.bytes.len() + tail, Relaxed);
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn pattern(from: u64, length: usize) -> Vec<u8> {
-        (from..from + length as u64).map(|offset| (offset % 251) as u8).collect()
-    }
-
-    fn fill(ring: &mut Ring, length: usize) {
-        ring.append(&pattern(ring.end(), length));
-    }
-
-    /// Checks every byte, and returns how many were read and skipped.
-    fn read_all(ring: &mut Ring, reader: ReaderId) -> (usize, u64) {
-        std::iter::from_fn(|| ring.read(reader)).fold((0, 0), |(read, skipped), output| {
-            assert!(output.data == pattern(output.offset, output.data.len()));
-            (read + output.data.len(), skipped + output.skipped)
-        })
-    }
-
-    #[test]
-    fn an_attached_reader_holds_the_command_back_and_loses_nothing() {
-        let mut ring = Ring::new(Budget::new(usize::MAX));
-        ring.attach(1, 0);
-        fill(&mut ring, KEPT_BYTES);
-        assert_eq!(ring.room(), 0);
-        fill(&mut ring, 100);
-        assert_eq!(read_all(&mut ring, 1), (KEPT_BYTES + 100, 0));
-        assert_eq!(ring.room(), KEPT_BYTES);
-        fill(&mut ring, 100_000);
-        assert_eq!(read_all(&mut ring, 1), (100_000, 0));
-    }
-
-    #[test]
-    fn only_the_hindmost_reader_is_overtaken_and_it_is_told_of_the_gap() {
-        let mut ring = Ring::new(Budget::new(usize::MAX));
-        ring.attach(1, 0);
-        fill(&mut ring, KEPT_BYTES);
-        ring.attach(2, 500);
-        ring.overtake();
-        assert_eq!(ring.room(), 500);
-        fill(&mut ring, 500);
-        assert_eq!(read_all(&mut ring, 1), (KEPT_BYTES, 500));
-        assert_eq!(read_all(&mut ring, 2), (KEPT_BYTES, 0));
-    }
-
-    #[test]
-    fn a_spent_budget_narrows_the_window_until_output_is_shed_or_dropped() {
-        let budget = Budget::new(1000);
-        let (mut old, mut new) = (Ring::new(budget.clone()), Ring::new(budget.clone()));
-        fill(&mut old, 2000);
-        assert_eq!(new.room(), LEAN_BYTES);
-        old.shed(usize::MAX);
-        old.attach(1, 0);
-        assert_eq!(read_all(&mut old, 1), (0, 2000));
-        fill(&mut new, 2000);
-        drop(new);
-        assert_eq!(old.room(), KEPT_BYTES);
-    }
-}
+mod tests;

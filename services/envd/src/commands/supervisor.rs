@@ -22,6 +22,7 @@ use super::{
     command::{Command, STDOUT},
     input::Input,
     launch::{Launched, launch},
+    output::Ring,
     pump::Pump,
 };
 use crate::{blocking, metrics};
@@ -56,7 +57,7 @@ impl Supervisor {
         mut input: OwnedMutexGuard<Input>,
     ) {
         let Self { shared, command } = &self;
-        let Launched { pid, status, cgroup, stdio, argv, directory } = launched;
+        let Launched { pid, status, cgroup, stdio, argv, directory, at } = launched;
         let ExecRequest { env, stdin, keep_stdin_open, timeout, .. } = request;
         let pump = |(stream, pipe)| Pump { table: &shared.table, command, stream, pipe };
         let pumps: Vec<_> = stdio.outputs.into_iter().enumerate().map(pump).collect();
@@ -90,7 +91,8 @@ impl Supervisor {
         };
         drop(stdio.peer);
         pumps.into_iter().for_each(Pump::finish);
-        self.finish(exit);
+        let run_time = Some(time::span(at.elapsed()));
+        self.finish(Exit { run_time, peak_memory_bytes: cgroup.peak_memory(), ..exit });
 
         command.input.lock().await.pipe = None;
         let emptied = cgroup.emptied().await;
@@ -111,8 +113,10 @@ impl Supervisor {
             }
             _ => shared.guest.log.info(format!("command {id} ended with code {code}")),
         }
+        shared.table.note_exit(command);
         command.update(|state| {
-            state.exit = Some(exit);
+            let [stdout_bytes, stderr_bytes] = state.output.each_mut().map(Ring::close);
+            state.exit = Some(Exit { stdout_bytes, stderr_bytes, ..exit });
             (state.argv, state.env, state.terminal) = Default::default();
         });
     }
@@ -150,12 +154,12 @@ async fn wait(
         0 => Outcome::Exited,
         _ => Outcome::Signalled,
     };
-    Exit { outcome: outcome.into(), code, signal }
+    Exit { outcome: outcome.into(), code, signal, ..Exit::default() }
 }
 
 /// Reports it as a shell would.
 fn not_runnable(stderr: &Pump, program: &str, error: Errno) -> Exit {
     stderr.keep(format!("{program}: {}\n", error.desc()).as_bytes());
     let code = if error == Errno::ENOENT { 127 } else { 126 };
-    Exit { outcome: Outcome::Exited.into(), code, signal: 0 }
+    Exit { outcome: Outcome::Exited.into(), code, ..Exit::default() }
 }

@@ -1,9 +1,10 @@
 //! The commands that can be found by id, and the bounds on them.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use coppice_proto::{
@@ -13,7 +14,10 @@ use coppice_proto::{
 use parking_lot::Mutex;
 use tonic::Result;
 
-use super::{command::Command, output::Budget};
+use super::{
+    command::Command,
+    output::{Budget, Ring},
+};
 use crate::random;
 
 /// Commands that still have a process.
@@ -26,6 +30,7 @@ const MEMORY_SHARE: u64 = 16;
 pub struct Table {
     entries: Mutex<Entries>,
     budget: Arc<Budget>,
+    made_at: Instant,
 }
 
 #[derive(Default)]
@@ -34,6 +39,9 @@ struct Entries {
     /// Those without a process, in the order that they ended.
     finished: VecDeque<String>,
     admitted: u64,
+    /// Those whose main process keeps the sandbox from being idle.
+    active: BTreeSet<String>,
+    last_exit: Option<Instant>,
 }
 
 struct Entry {
@@ -45,7 +53,11 @@ struct Entry {
 impl Table {
     pub fn new(memory_bytes: u64) -> Self {
         let limit = (memory_bytes / MEMORY_SHARE).min(MAX_OUTPUT_BYTES);
-        Self { entries: Mutex::default(), budget: Budget::new(limit as usize) }
+        Self {
+            entries: Mutex::default(),
+            budget: Budget::new(limit as usize),
+            made_at: Instant::now(),
+        }
     }
 
     /// Returns the request's command, and whether it is new and so has yet to be started.
@@ -67,6 +79,7 @@ impl Table {
         let command = Arc::new(Command::new(id.clone(), request, &self.budget));
         entries.admitted += 1;
         let entry = Entry { command: command.clone(), number: entries.admitted, fingerprint };
+        entries.active.insert(id.clone());
         entries.by_id.insert(id, entry);
         Ok((command, true))
     }
@@ -84,7 +97,19 @@ impl Table {
 
     /// For a command that was refused, which frees its id.
     pub fn withdraw(&self, command: &Command) {
+        self.note_exit(command);
         self.entries.lock().by_id.remove(&command.id);
+    }
+
+    pub fn note_exit(&self, command: &Command) {
+        let mut entries = self.entries.lock();
+        entries.active.remove(&command.id);
+        entries.last_exit = Some(Instant::now());
+    }
+
+    pub fn idle_for(&self) -> Option<Duration> {
+        let entries = self.entries.lock();
+        entries.active.is_empty().then(|| entries.last_exit.unwrap_or(self.made_at).elapsed())
     }
 
     /// For a command whose last process is gone.
@@ -94,24 +119,25 @@ impl Table {
         entries.keep_finished(MAX_FINISHED);
     }
 
+    /// What still runs is the template's start command, which must not keep every sandbox awake.
     pub fn forget_finished(&self) {
-        self.entries.lock().keep_finished(0);
+        let mut entries = self.entries.lock();
+        entries.keep_finished(0);
+        entries.active.clear();
     }
 
-    /// Drops the oldest commands' output, that of exited ones first.
+    /// Drops the oldest commands' output, that of exited ones first, and unsent tails last.
     pub fn enforce_budget(&self) {
         if !self.budget.is_spent() {
             return;
         }
         let mut commands = self.oldest_first();
         commands.sort_by_cached_key(|command| command.state.lock().exit.is_none());
-        for command in commands.iter().take_while(|_| self.budget.surplus() > 0) {
-            command
-                .state
-                .lock()
-                .output
-                .iter_mut()
-                .for_each(|ring| ring.shed(self.budget.surplus()));
+        for shed in [Ring::shed, Ring::shed_tail] {
+            for command in commands.iter().take_while(|_| self.budget.surplus() > 0) {
+                let output = &mut command.state.lock().output;
+                output.iter_mut().for_each(|ring| shed(ring, self.budget.surplus()));
+            }
         }
     }
 
@@ -146,9 +172,10 @@ fn fingerprint(request: &ExecRequest) -> u64 {
         keep_stdin_open,
         terminal,
         tag,
+        cap,
     } = request;
     let mut hasher = DefaultHasher::new();
-    (argv, script, user, directory, env, timeout, stdin, keep_stdin_open, terminal, tag)
+    (argv, script, user, directory, env, timeout, stdin, keep_stdin_open, terminal, tag, cap)
         .hash(&mut hasher);
     hasher.finish()
 }
@@ -171,6 +198,19 @@ mod tests {
         table.retire(&admit(&table, MAX_LIVE).unwrap());
         assert!(table.get("0").is_ok());
         assert!(table.get(&(MAX_LIVE - 1).to_string()).is_err());
+    }
+
+    #[test]
+    fn a_guest_is_idle_once_only_its_templates_commands_run() {
+        let table = Table::new(1 << 30);
+        admit(&table, 0).unwrap();
+        assert_eq!(table.idle_for(), None);
+        table.forget_finished();
+        let commands = [1, 2].map(|id| admit(&table, id).unwrap());
+        table.note_exit(&commands[0]);
+        assert_eq!(table.idle_for(), None);
+        table.withdraw(&commands[1]);
+        assert!(table.idle_for().is_some());
     }
 
     #[test]

@@ -8,9 +8,10 @@ use std::{fs::File, os::fd::AsRawFd, sync::Arc};
 use coppice_proto::{
     OrInternal, Reason,
     internal::{
-        FreezeRequest, FreezeResponse, HandshakeRequest, HandshakeResponse, UnpackRequest,
-        UnpackResponse, envd_server::Envd,
+        ActivityRequest, ActivityResponse, FreezeRequest, FreezeResponse, HandshakeRequest,
+        HandshakeResponse, UnpackRequest, UnpackResponse, envd_server::Envd,
     },
+    time,
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use nix::{
@@ -28,7 +29,7 @@ use crate::{
     identity::Identity,
     init::{Machine, etc},
     server::Guest,
-    unpack::unpack,
+    unpack::{Kind, unpack},
 };
 
 const MIN_ENTROPY_BYTES: usize = 32;
@@ -97,6 +98,11 @@ impl Envd for ControlService {
         Ok(Response::new(FreezeResponse {}))
     }
 
+    async fn activity(&self, _: Request<ActivityRequest>) -> Result<Response<ActivityResponse>> {
+        let idle_for = self.commands.as_ref().and_then(CommandService::idle_for).map(time::span);
+        Ok(Response::new(ActivityResponse { idle_for }))
+    }
+
     async fn unpack(
         &self,
         request: Request<Streaming<UnpackRequest>>,
@@ -106,11 +112,11 @@ impl Envd for ControlService {
         }
         let mut messages = request.into_inner();
         let first = messages.message().await?.unwrap_or_default();
-        let is_layer = first.oci_layer;
+        let kind = if first.oci_layer { Kind::Layer } else { Kind::Root };
         let messages = stream::iter([Ok(first)]).chain(messages);
         let chunks = messages.map_ok(|message| message.data).map_err(std::io::Error::other);
         let input = SyncIoBridge::new(StreamReader::new(chunks));
-        blocking(move || unpack(input, "/".as_ref(), is_layer)).await?;
+        blocking(move || unpack(input, "/".as_ref(), kind)).await?;
         Ok(Response::new(UnpackResponse {}))
     }
 }

@@ -15,7 +15,7 @@ use tonic::Result;
 use super::paths::{self, Caller};
 use crate::{
     errors::{Explain, invalid},
-    unpack::unpack,
+    unpack::{Kind, unpack},
 };
 
 pub fn copy(mut caller: Caller, request: &CopyRequest, tar: impl Read) -> Result<()> {
@@ -24,7 +24,7 @@ pub fn copy(mut caller: Caller, request: &CopyRequest, tar: impl Read) -> Result
         caller.user = caller.accounts.user(&request.owner)?;
     }
     let aside = Aside::new()?;
-    unpack(tar, &aside.0, false)?;
+    unpack(tar, &aside.0, Kind::Root)?;
     let found = request.sources.iter().map(|source| aside.find(source));
     let found = found.collect::<Result<Vec<_>>>()?.concat();
     if found.is_empty() {

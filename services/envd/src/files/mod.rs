@@ -1,7 +1,9 @@
 //! The guest's files. Calls act as root, and their user only owns what they create.
 
+mod archive;
 mod collector;
 mod copy;
+mod incoming;
 mod info;
 mod list;
 pub mod paths;
@@ -9,27 +11,22 @@ mod read;
 mod watch;
 mod write;
 
-use std::{
-    fs,
-    io::{self, Read},
-    mem,
-    sync::Arc,
-};
+use std::{fs, mem, sync::Arc};
 
 use coppice_proto::{
     Reason, Replies,
     v1::{
-        self, CopyRequest, CopyResponse, CreateWatchRequest, FileChunk, FileInfo, ListFilesRequest,
-        ListFilesResponse, MoveRequest, PathRequest, ReadFileRequest, ReadWatchRequest,
-        ReadWatchResponse, RemoveResponse, RemoveWatchRequest, WriteFileRequest,
-        files_server::Files,
+        self, ArchiveChunk, CopyRequest, CopyResponse, CreateWatchRequest, FileChunk, FileInfo,
+        ListFilesRequest, ListFilesResponse, MoveRequest, PathRequest, ReadFileRequest,
+        ReadWatchRequest, ReadWatchResponse, RemoveResponse, RemoveWatchRequest,
+        WriteArchiveRequest, WriteFileRequest, files_server::Files,
     },
 };
-use futures::TryStreamExt;
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use tokio::sync::Semaphore;
 use tonic::{Request, Response, Result, Streaming};
 
 use self::{
+    archive::Packer,
     list::Listing,
     paths::Caller,
     read::Download,
@@ -49,6 +46,7 @@ const GATHER_CHUNKS: usize = 1024;
 pub struct FileService {
     guest: Arc<Guest>,
     watches: Watches,
+    tars: Semaphore,
 }
 
 /// The source of a streamed reply. Each batch may wait for the disk.
@@ -61,7 +59,7 @@ trait Batches: Send + 'static {
 
 impl FileService {
     pub fn new(guest: Arc<Guest>) -> Self {
-        Self { guest, watches: Watches::default() }
+        Self { guest, watches: Watches::default(), tars: Semaphore::new(incoming::MAX_TARS) }
     }
 
     async fn as_user<T: Send + 'static>(
@@ -97,6 +95,7 @@ impl FileService {
 #[tonic::async_trait]
 impl Files for FileService {
     type ReadStream = Replies<FileChunk>;
+    type ReadArchiveStream = Replies<ArchiveChunk>;
     type ListStream = Replies<ListFilesResponse>;
 
     async fn read(&self, request: Request<ReadFileRequest>) -> Result<Response<Self::ReadStream>> {
@@ -133,13 +132,23 @@ impl Files for FileService {
         &self,
         request: Request<Streaming<CopyRequest>>,
     ) -> Result<Response<CopyResponse>> {
-        let mut messages = request.into_inner();
-        let first = messages.message().await?.ok_or_else(|| invalid("the stream is empty"))?;
-        let rest = messages.map_ok(|message| message.data).map_err(io::Error::other);
-        let rest = SyncIoBridge::new(StreamReader::new(rest));
-        let user = first.user.clone();
-        self.as_user(user, move |caller| copy::copy(caller, &first, first.data.chain(rest)))
-            .await?;
+        self.copy_in(request.into_inner()).await?;
+        Ok(Response::new(CopyResponse {}))
+    }
+
+    async fn read_archive(
+        &self,
+        request: Request<PathRequest>,
+    ) -> Result<Response<Self::ReadArchiveStream>> {
+        let PathRequest { path, user, .. } = request.into_inner();
+        self.stream(user, move |caller| Packer::open(caller.resolve(&path)?)).await
+    }
+
+    async fn write_archive(
+        &self,
+        request: Request<Streaming<WriteArchiveRequest>>,
+    ) -> Result<Response<CopyResponse>> {
+        self.unpack_in(request.into_inner()).await?;
         Ok(Response::new(CopyResponse {}))
     }
 

@@ -16,7 +16,7 @@ use nix::{
 };
 use tar::{Entry, EntryType};
 
-use super::{pax::Extensions, tree::Tree};
+use super::{Kind, pax::Extensions, tree::Tree};
 
 pub fn create(
     entry: &mut Entry<impl Read>,
@@ -66,8 +66,12 @@ pub fn create(
     }
 
     // In this order, because a change of owner clears setuid bits and capabilities.
-    let id = |id: u64| u32::try_from(id).map(Some).map_err(io::Error::other);
-    lchown(path, id(header.uid()?)?, id(header.gid()?)?)?;
+    let id = |id: u64| u32::try_from(id).map_err(io::Error::other);
+    let (uid, gid) = match tree.kind {
+        Kind::Files { user, keep_owners: false } => user,
+        _ => (id(header.uid()?)?, id(header.gid()?)?),
+    };
+    lchown(path, Some(uid), Some(gid))?;
     if !kind.is_symlink() {
         fs::set_permissions(path, Permissions::from_mode(header.mode()? & 0o7777))?;
     }

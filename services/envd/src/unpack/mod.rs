@@ -1,4 +1,4 @@
-//! Unpacks a root filesystem, or applies an OCI layer to one.
+//! Unpacks a root filesystem or some files, or applies an OCI layer.
 
 mod entry;
 mod pax;
@@ -15,6 +15,7 @@ use std::{
 
 use coppice_proto::{CHUNK_BYTES, Reason};
 use flate2::read::MultiGzDecoder;
+use nix::unistd::syncfs;
 use tonic::Status;
 
 use self::{pax::Extensions, tree::Tree};
@@ -29,9 +30,27 @@ const OTHER_FORMATS: [(&[u8], &str); 4] = [
     (b"PK\x03\x04", "zip"),
 ];
 
-pub fn unpack(mut input: impl Read, root: &Path, is_layer: bool) -> tonic::Result<()> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Root,
+    Layer,
+    /// Into a running guest's directory, which stays as it is. `user` is a uid and a gid, and owns
+    /// whatever does not keep the tar's owner.
+    Files {
+        user: (u32, u32),
+        keep_owners: bool,
+    },
+}
+
+impl Kind {
+    fn is_files(self) -> bool {
+        matches!(self, Self::Files { .. })
+    }
+}
+
+pub fn unpack(mut input: impl Read, root: &Path, kind: Kind) -> tonic::Result<()> {
     let mut magic = Vec::new();
-    input.by_ref().take(6).read_to_end(&mut magic).map_err(|error| failure(root, error))?;
+    input.by_ref().take(6).read_to_end(&mut magic).map_err(|error| failure(root, kind, error))?;
     if let Some((_, format)) = OTHER_FORMATS.iter().find(|(start, _)| magic.starts_with(start)) {
         return Err(invalid(format!("the archive is {format}; give a plain or gzipped tar")));
     }
@@ -41,25 +60,20 @@ pub fn unpack(mut input: impl Read, root: &Path, is_layer: bool) -> tonic::Resul
         false => Box::new(&mut input),
     };
     let mut path = root.to_owned();
-    unpack_entries(&mut input, root, is_layer, &mut path)
+    unpack_entries(&mut input, root, kind, &mut path)
         // Reading to the end checks gzip's checksum.
         .and_then(|()| io::copy(&mut input, &mut io::sink()))
-        .and_then(|_| Ok(nix::unistd::syncfs(File::open(root)?)?))
-        .map_err(|error| failure(&path, error))
+        .and_then(|_| if kind.is_files() { Ok(()) } else { Ok(syncfs(File::open(root)?)?) })
+        .map_err(|error| failure(&path, kind, error))
 }
 
 /// Leaves in `path` how far it came.
-fn unpack_entries(
-    input: impl Read,
-    root: &Path,
-    is_layer: bool,
-    path: &mut PathBuf,
-) -> io::Result<()> {
+fn unpack_entries(input: impl Read, root: &Path, kind: Kind, path: &mut PathBuf) -> io::Result<()> {
     // All that a fresh filesystem holds, and no part of the image.
-    if fs::read_dir(root)?.count() == 1 {
+    if !kind.is_files() && fs::read_dir(root)?.count() == 1 {
         let _ = fs::remove_dir(root.join("lost+found"));
     }
-    let mut tree = Tree::new(root);
+    let (mut tree, is_layer) = (Tree::new(root, kind), kind == Kind::Layer);
     let mut buffer = vec![0; CHUNK_BYTES];
     let headers = RefCell::new(Some(Vec::new()));
     for item in
@@ -68,7 +82,10 @@ fn unpack_entries(
         let mut item = item?;
         *path = tree.locate(&item.path()?)?;
         let extensions = Extensions::parse(&headers.take().unwrap_or_default())?;
-        if !(item.header().entry_type().is_pax_global_extensions()
+        let entry_type = item.header().entry_type();
+        let is_device = entry_type.is_block_special() || entry_type.is_character_special();
+        if !(entry_type.is_pax_global_extensions()
+            || kind.is_files() && (is_device || entry_type.is_dir() && path == root)
             || is_layer && tree.white_out(path)?)
         {
             entry::create(&mut item, extensions, path, &mut tree, &mut buffer)?;
@@ -79,13 +96,16 @@ fn unpack_entries(
     tree.finish()
 }
 
-fn failure(path: &Path, error: io::Error) -> Status {
+fn failure(path: &Path, kind: Kind, error: io::Error) -> Status {
     // The tar reader quotes the bytes that it could not make sense of.
     let cause: String = error.to_string().chars().filter(|c| !c.is_control()).take(200).collect();
     let path: String = path.to_string_lossy().chars().take(200).collect();
     match reason(&error) {
         Reason::GuestFull => Reason::GuestFull
             .error(format!("the archive does not fit on the disk, at {path}: {cause}")),
+        _ if kind.is_files() && error.raw_os_error().is_some() => {
+            Reason::GuestRefused.error(format!("{path}: {cause}"))
+        }
         _ if error.raw_os_error() == Some(libc::EIO) => {
             Reason::Internal.error(format!("the disk failed, at {path}: {cause}"))
         }

@@ -35,7 +35,7 @@ fn archive(entries: &str, time: u64) -> Vec<u8> {
 fn stack(layers: &[&str]) -> TempDir {
     let root = tempdir().unwrap();
     for (layer, time) in layers.iter().zip(1..) {
-        unpack(&archive(layer, time)[..], root.path(), true).unwrap();
+        unpack(&archive(layer, time)[..], root.path(), Kind::Layer).unwrap();
     }
     root
 }
@@ -104,11 +104,11 @@ fn a_directory_keeps_its_time_unless_a_layer_lists_it() {
 fn only_a_layer_may_be_empty_lack_its_end_or_hide_files() {
     let (root, whole) = (tempdir().unwrap(), archive(".wh.a b", 1));
     for length in [0, 1024] {
-        assert!(unpack(&whole[..length], root.path(), true).is_ok());
+        assert!(unpack(&whole[..length], root.path(), Kind::Layer).is_ok());
     }
     assert_eq!(listing(&root), "b");
-    for (length, is_layer) in [(0, false), (1024, false), (600, true)] {
-        let error = unpack(&whole[..length], root.path(), is_layer).unwrap_err();
+    for (length, kind) in [(0, Kind::Root), (1024, Kind::Root), (600, Kind::Layer)] {
+        let error = unpack(&whole[..length], root.path(), kind).unwrap_err();
         assert!(error.message().contains("truncated"), "{error}");
     }
     assert_eq!(listing(&root), ".wh.a b");
@@ -119,7 +119,27 @@ fn entries_that_make_no_sense_are_refused() {
     for layer in
         ["a/../b", "d/.wh...", "loop->loop loop/file", "hard=>missing", "file file/below", "."]
     {
-        let error = unpack(&archive(layer, 1)[..], tempdir().unwrap().path(), true).unwrap_err();
+        let error =
+            unpack(&archive(layer, 1)[..], tempdir().unwrap().path(), Kind::Layer).unwrap_err();
         assert_eq!(Reason::of(&error), Some(Reason::InvalidArgument), "{layer}");
     }
+}
+
+#[test]
+fn files_stay_in_their_directory_whatever_links_are_there_or_come() {
+    let outer = stack(&["secret inside/"]);
+    let (inside, outside) = (outer.path().join("inside"), outer.path().display());
+    std::os::unix::fs::symlink(outer.path(), inside.join("old")).unwrap();
+    fs::hard_link(outer.path().join("secret"), inside.join("twin")).unwrap();
+    let kind = Kind::Files { user: (getuid().as_raw(), getgid().as_raw()), keep_owners: false };
+    let send = |entries: &str| unpack(&archive(entries, 7)[..], &inside, kind);
+    send(&format!("./ old/a up->.. up/b new->{outside} new/c {outside}/d twin .wh.e")).unwrap();
+    for refused in ["../f", "hard=>up/secret", "hard=>../secret", "hard=>old/secret"] {
+        assert!(send(refused).is_err(), "{refused}");
+    }
+    let listing = listing(&outer);
+    let beside: Vec<_> = listing.split(' ').filter(|name| !name.starts_with("inside/")).collect();
+    assert_eq!(beside, ["secret"]);
+    assert!(listing.contains("inside/b") && listing.contains("inside/.wh.e"), "{listing}");
+    assert_eq!(["secret", "inside"].map(|name| metadata(&outer, name).mtime() == 7), [false; 2]);
 }

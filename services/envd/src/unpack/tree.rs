@@ -6,13 +6,16 @@ use std::{
     fs,
     hash::BuildHasher,
     io,
-    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{MetadataExt, lchown},
+    },
     path::{Component, Path, PathBuf},
 };
 
 use nix::sys::time::TimeSpec;
 
-use super::entry;
+use super::{Kind, entry};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
@@ -22,6 +25,7 @@ const MAX_LINKS: usize = 255;
 
 pub struct Tree<'a> {
     root: &'a Path,
+    pub kind: Kind,
     /// Set at the end, because filling a directory changes its time.
     directory_times: BTreeMap<PathBuf, TimeSpec>,
     /// Hashes of the paths that this archive made, and of their ancestors.
@@ -31,9 +35,9 @@ pub struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
-    pub fn new(root: &'a Path) -> Self {
+    pub fn new(root: &'a Path, kind: Kind) -> Self {
         let last_parent = (PathBuf::new(), root.to_owned());
-        Self { root, directory_times: BTreeMap::new(), own: HashSet::new(), last_parent }
+        Self { root, kind, directory_times: BTreeMap::new(), own: HashSet::new(), last_parent }
     }
 
     /// Follows links, also broken ones, in all but a name's last part, and never above the root.
@@ -140,6 +144,9 @@ impl<'a> Tree<'a> {
         if let Some(parent) = directory.parent().filter(|_| !directory.exists()) {
             self.enter(parent)?;
             fs::create_dir(directory)?;
+            if let Kind::Files { user: (uid, gid), .. } = self.kind {
+                lchown(directory, Some(uid), Some(gid))?;
+            }
         }
         let old = fs::metadata(directory)?;
         self.set_directory_time(directory, TimeSpec::new(old.mtime(), old.mtime_nsec()));
