@@ -14,6 +14,7 @@ use crate::{
 
 /// A log is copied when more than one part in this many is discarded data.
 const TOLERATED_WASTE: u64 = 8;
+const CHECK_BYTES: u64 = 256 << 10;
 
 /// An immutable set of changed blocks. Where they are kept can change; what they hold cannot.
 pub struct Layer {
@@ -45,6 +46,19 @@ impl Layer {
         let mut layer = Self::new(size, source, index, None);
         layer.content.get_mut().sums = sums;
         Ok(layer)
+    }
+
+    /// Checks all of a packed layer against its checksums, and returns the size of its file.
+    pub fn check(source: Arc<dyn Source>) -> Result<u64, Error> {
+        let Content { index, sums, .. } = Self::open(source.clone())?.content.into_inner();
+        let mut buffer = vec![0; CHECK_BYTES as usize];
+        for extent in index.iter().filter(|extent| extent.place != Place::Zeros) {
+            for start in (extent.start..extent.end).step_by(buffer.len()) {
+                let piece = extent.clip(&(start..start + CHECK_BYTES));
+                piece.read(&*source, sums, &mut buffer[..piece.len() as usize])?;
+            }
+        }
+        Ok(source.size()?)
     }
 
     /// One layer that stands for `layers` in any stack. It reads from them until it is packed.

@@ -114,13 +114,13 @@ fn read_trailer(source: &dyn Source) -> Result<Trailer, Error> {
     ensure(header.starts_with(MAGIC) && header[FLAGS] & IS_HEADER != 0, "no header")?;
     let flags = trailer[FLAGS] & (IS_HEADER | SEALED_DATA_FILE);
     ensure(trailer.starts_with(MAGIC) && flags == SEALED_DATA_FILE, "no trailer")?;
-    if trailer[VERSION] > LSMT_VERSION {
-        return Err(Error::Unsupported(format!("LSMT version {}", trailer[VERSION])));
-    }
     // Otherwise damage to one tag would pass for a layer without checksums.
     if coppice_tag(&header).or(coppice_tag(&trailer)).is_some() {
         let same = header[INDEX_OFFSET..STRUCT_END] == trailer[INDEX_OFFSET..STRUCT_END];
         ensure(same, "header and trailer differ")?;
+    }
+    if trailer[VERSION] > LSMT_VERSION {
+        return Err(Error::Unsupported(format!("LSMT version {}", trailer[VERSION])));
     }
 
     let (index_offset, index_entries) =

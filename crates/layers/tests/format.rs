@@ -3,6 +3,12 @@
 use std::{fs, sync::Arc};
 
 use coppice_layers::{Disk, Error, Layer, Stack};
+use proptest::{
+    collection::vec,
+    prelude::*,
+    sample::Index,
+    test_runner::{Config, RngSeed},
+};
 
 const MAGIC: &[u8] =
     b"LSMT\0\x01\x02\0\x65\x7e\x63\xd2\x94\x44\x08\x4c\xa2\xd2\xc8\xec\x4f\xcf\xae\x8a";
@@ -114,7 +120,7 @@ fn a_flipped_bit_is_refused_wherever_it_has_a_meaning() {
     for position in fields(0).chain(4096..8196).chain(8704..trailer).chain(fields(trailer)) {
         let mut bytes = bytes.clone();
         bytes[position] ^= 1 << (position % 8);
-        assert!(open(&bytes).is_err(), "{position}");
+        assert!(matches!(Layer::check(Arc::new(bytes)), Err(Error::Damaged(_))), "{position}");
     }
 }
 
@@ -193,4 +199,55 @@ fn a_damaged_wrapper_never_gives_wrong_bytes() {
     assert!(
         matches!(open(&unknown), Err(Error::Unsupported(what)) if what.contains("algorithm 9"))
     );
+}
+
+/// Numbers that sit at the edges of the formats' fields.
+fn awkward() -> impl Strategy<Value = u64> {
+    let near_a_power =
+        (0..64u32, -2..=2i64).prop_map(|(bit, by)| (1u64 << bit).wrapping_add_signed(by));
+    prop_oneof![any::<u64>(), 0..20_000u64, Just(u64::MAX), near_a_power]
+}
+
+/// Overwrites words at or just after bytes that are not padding, since those are the fields.
+fn mutate(mut bytes: Vec<u8>, edits: &[(Index, usize, u64)]) -> Vec<u8> {
+    let is_a_field = |at: &usize| bytes[*at] != 0 && bytes[*at] != bytes[at + 1];
+    let fields = Vec::from_iter((0..bytes.len() - 64).filter(is_a_field));
+    for (field, after, word) in edits {
+        bytes[(field.get(&fields) + after) / 4 * 4..][..8].copy_from_slice(&word.to_le_bytes());
+    }
+    bytes
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 2000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn no_mangled_layer_panics_a_parser_and_none_of_ours_gives_wrong_bytes(
+        shape in 0..6,
+        edits in vec((any::<Index>(), 0..32usize, awkward()), 1..4),
+    ) {
+        let plain = foreign(&[entry(1, 1, 9, false), entry(2, 1, 8, true), entry(9, 2, 8, false)]);
+        let bytes = match shape {
+            0 => ours(),
+            1 => plain,
+            2 => zfile(&mutate(plain, &edits), LZ4, 4096),
+            3 => zfile(&plain, ZSTD, 1000),
+            4 => tar(&mutate(plain, &edits), false),
+            _ => tar(&zfile(&plain, LZ4, 512), true),
+        };
+        let bytes = if matches!(shape, 2 | 4) { bytes } else { mutate(bytes, &edits) };
+        if let Ok(layer) = Layer::open(Arc::new(bytes)) {
+            let stack = Stack::default().with(&[Arc::new(layer)]);
+            let mut read = [0xee; 16_384];
+            let _ = stack.read(stack.size().saturating_sub(100), &mut read);
+            if stack.read(0, &mut read).is_ok() && shape == 0 {
+                prop_assert!(read[..] == [&[0; 8192][..], &[7; 4096], &[0; 4096]].concat());
+            }
+        }
+    }
 }

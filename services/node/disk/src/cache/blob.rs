@@ -52,11 +52,14 @@ impl Blob {
         file.0.clone()
     }
 
-    /// `None` without a file, as when it has just been trimmed.
+    /// `None` without a file, as when it has just been trimmed, or if the file is cut short or unreadable.
     fn local<T>(&self, use_it: impl FnOnce(&dyn Source) -> io::Result<T>) -> Option<io::Result<T>> {
         let outcome = use_it(&*self.file()?);
-        (!outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound))
-            .then_some(outcome)
+        let is_lost = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)
+                || error.raw_os_error() == Some(libc::EIO)
+        };
+        (!outcome.as_ref().is_err_and(is_lost)).then_some(outcome)
     }
 }
 
@@ -71,6 +74,7 @@ impl Source for Blob {
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         let local = self.local(|file| file.read(offset, buffer));
+        let local = local.inspect(|_| self.remote.figures.hits.increment(1));
         local.unwrap_or_else(|| self.remote.read(self.id, &self.size, offset, buffer))
     }
 

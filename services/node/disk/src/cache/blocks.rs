@@ -10,6 +10,7 @@ use std::{
     sync::Arc,
 };
 
+use metrics::Gauge;
 use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::{Condvar, Mutex};
 
@@ -22,6 +23,7 @@ pub struct Blocks {
     slab: Arc<Slab>,
     state: Mutex<State>,
     fetch_ended: Condvar,
+    held_bytes: Gauge,
 }
 
 #[derive(Default)]
@@ -52,12 +54,12 @@ pub struct Claim<'a> {
 }
 
 impl Blocks {
-    pub fn create(path: &Path) -> io::Result<Self> {
+    pub fn create(path: &Path, held_bytes: Gauge) -> io::Result<Self> {
         // Never the old file: a copy of the cache that was made with hard links shares it.
         let _ = fs::remove_file(path);
         let file = File::create_new(path)?;
         let slab = Arc::new(Slab { file, free: Mutex::default() });
-        Ok(Self { slab, state: Mutex::default(), fetch_ended: Condvar::new() })
+        Ok(Self { slab, state: Mutex::default(), fetch_ended: Condvar::new(), held_bytes })
     }
 
     pub fn bytes(&self) -> u64 {
@@ -82,11 +84,14 @@ impl Blocks {
         }
     }
 
-    pub fn shrink_to(&self, bytes: u64) {
+    /// Returns how many pieces it dropped.
+    pub fn shrink_to(&self, bytes: u64) -> u64 {
+        let mut count = 0;
         while self.bytes() > bytes {
             let Some(oldest) = self.state.lock().by_use.values().next().copied() else { break };
-            self.remove(oldest..=oldest);
+            count += self.remove(oldest..=oldest).len() as u64;
         }
+        count
     }
 
     /// The space is freed when the result is dropped.
@@ -98,11 +103,16 @@ impl Blocks {
         for used in uses {
             state.by_use.remove(&used);
         }
+        self.held_bytes.set(state.held_bytes());
         slots
     }
 }
 
 impl State {
+    fn held_bytes(&self) -> f64 {
+        (self.pieces.len() as u64 * PIECE_BYTES) as f64
+    }
+
     fn touch(&mut self, key: Key) -> Option<Arc<Slot>> {
         let (slot, used) = self.pieces.get_mut(&key)?;
         self.by_use.remove(used);
@@ -125,6 +135,7 @@ impl Claim<'_> {
         let mut state = self.blocks.state.lock();
         state.pieces.insert(self.key, (Arc::new(slot), 0));
         state.touch(self.key);
+        self.blocks.held_bytes.set(state.held_bytes());
         Ok(())
     }
 }

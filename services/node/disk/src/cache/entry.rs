@@ -131,6 +131,7 @@ impl Entry {
         let mut state = self.state.lock();
         if let State::Kept(bytes) = *state {
             *state = State::Remote;
+            self.home.remote.figures.evicted_layers.increment(1);
             let file = self.unlink(bytes);
             drop(state);
             drop(file);
@@ -147,6 +148,7 @@ impl Entry {
     fn use_file(&self, bytes: u64) {
         self.blob.set_file(Some(self.home.descriptors.source(self.path())));
         self.home.remote.kept_bytes.fetch_add(bytes, Relaxed);
+        self.home.remote.figures.layer_bytes.increment(bytes as f64);
     }
 
     fn unlink(&self, bytes: u64) -> Option<File> {
@@ -156,6 +158,7 @@ impl Entry {
             tracing::warn!(layer = self.id, %error, "cannot remove a cached layer");
         }
         self.home.remote.kept_bytes.fetch_sub(bytes, Relaxed);
+        self.home.remote.figures.layer_bytes.decrement(bytes as f64);
         file
     }
 

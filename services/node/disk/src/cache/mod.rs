@@ -9,6 +9,7 @@ mod blob;
 mod blocks;
 mod descriptors;
 mod entry;
+mod figures;
 mod remote;
 mod settle;
 mod transfer;
@@ -34,6 +35,7 @@ use self::{
     blocks::Blocks,
     descriptors::Descriptors,
     entry::{Entry, Home, State},
+    figures::Figures,
     remote::Remote,
     settle::Settler,
 };
@@ -75,8 +77,9 @@ impl Cache {
         }
         create(&scratch)?;
 
-        let remote =
-            Arc::new(Remote::new(store, Blocks::create(&directory.join("pieces"))?, limit));
+        let figures = Figures::new(limit);
+        let blocks = Blocks::create(&directory.join("pieces"), figures.piece_bytes.clone())?;
+        let remote = Arc::new(Remote::new(store, blocks, limit, figures));
         let open_files = MAX_DESCRIPTORS.min(open_files / 4) as usize;
         let descriptors = Descriptors::new(open_files);
         let home = Arc::new(Home { layers, scratch, descriptors, remote: remote.clone() });

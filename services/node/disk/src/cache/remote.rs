@@ -17,9 +17,12 @@ use tokio::{
     runtime::Handle,
     sync::{Notify, Semaphore},
 };
-use tonic::{Code, Status};
+use tonic::Status;
 
-use super::blocks::{Blocks, Key, PIECE_BYTES};
+use super::{
+    blocks::{Blocks, Key, PIECE_BYTES},
+    figures::Figures,
+};
 use crate::patience;
 
 const FETCHES: usize = 64;
@@ -34,26 +37,32 @@ pub struct Remote {
     pub kept_bytes: AtomicU64,
     /// Wakes the task that trims the cache.
     pub grown: Notify,
+    pub figures: Figures,
     fetches: Semaphore,
     runtime: Handle,
 }
 
 impl Remote {
-    pub fn new(store: Link, blocks: Blocks, limit: u64) -> Self {
+    pub fn new(store: Link, blocks: Blocks, limit: u64, figures: Figures) -> Self {
         Self {
             store: LayerStoreClient::new(store),
             blocks,
             limit,
             kept_bytes: AtomicU64::new(0),
             grown: Notify::new(),
+            figures,
             fetches: Semaphore::new(FETCHES),
             runtime: Handle::current(),
         }
     }
 
     /// Pieces get what whole layers leave, but never so little that reads could only thrash.
-    pub fn room_for_pieces(&self) -> u64 {
+    fn room_for_pieces(&self) -> u64 {
         self.limit.saturating_sub(self.kept_bytes.load(Relaxed)).max(self.limit / 8)
+    }
+
+    pub fn trim_pieces(&self) {
+        self.figures.evicted_pieces.increment(self.blocks.shrink_to(self.room_for_pieces()));
     }
 
     /// Every answer from storage gives the layer's size, which goes into `size`.
@@ -86,6 +95,7 @@ impl Remote {
         part: &mut [u8],
     ) -> io::Result<()> {
         if let Some(slot) = self.blocks.get(key) {
+            self.figures.hits.increment(1);
             return slot.read(inside, part);
         }
         patience::may_wait()?;
@@ -93,11 +103,15 @@ impl Remote {
             Ok(slot) => return slot.read(inside, part),
             Err(claim) => claim,
         };
-        let data = self.runtime.block_on(self.fetch(key, size)).map_err(io::Error::other)?;
+        let data = self.runtime.block_on(self.fetch(key, size));
+        let data = data.inspect_err(|_| self.figures.failed_fetches.increment(1));
+        let data = data.map_err(io::Error::other)?;
+        self.figures.misses.increment(1);
+        self.figures.fetched_bytes.increment(data.len() as u64);
         coppice_layers::Source::read(&data, inside, part)?;
         if self.blocks.bytes() > self.room_for_pieces() {
             self.grown.notify_one();
-            self.blocks.shrink_to(self.room_for_pieces());
+            self.trim_pieces();
         }
         // The reader has its bytes even if the disk is full.
         claim.fulfil(&data).unwrap_or_else(|error| crate::report_io_error(&error));
@@ -110,28 +124,43 @@ impl Remote {
         let fetch = async {
             let _turn = self.fetches.acquire().await;
             let mut chunks = self.store.clone().read(request).await?.into_inner();
-            let whole = chunks.message().await?.unwrap_or_default().layer_size;
+            let cut_short = || Reason::Unavailable.error("storage gave the wrong number of bytes");
+            let whole = chunks.message().await?.ok_or_else(cut_short)?.layer_size;
             let length = whole.saturating_sub(offset).min(PIECE_BYTES) as usize;
             let mut data = Vec::with_capacity(length);
             while let Some(chunk) = chunks.message().await?.filter(|_| data.len() <= length) {
                 data.extend_from_slice(&chunk.data);
             }
-            if data.len() != length || *size.get_or_init(|| whole) != whole {
-                return Err(Reason::DataLost.error("storage gave the wrong number of bytes"));
+            if data.len() != length {
+                return Err(cut_short());
+            }
+            if *size.get_or_init(|| whole) != whole {
+                return Err(Reason::DataLost.error("its size in storage has changed"));
             }
             Ok(data)
         };
-        let outcome = tokio::time::timeout(FETCH_DEADLINE, fetch).await;
-        let outcome = outcome.unwrap_or_else(|_| Err(Reason::Unavailable.error("no answer")));
+        let outcome = within(FETCH_DEADLINE, fetch).await;
         outcome.map_err(|status| store_error(&format!("fetching layer {id}"), &status))
     }
 }
 
+pub async fn within<T>(
+    limit: Duration,
+    call: impl Future<Output = tonic::Result<T>>,
+) -> tonic::Result<T> {
+    let silent = |_| Reason::Unavailable.error(format!("no answer within {limit:?}"));
+    tokio::time::timeout(limit, call).await.map_err(silent)?
+}
+
+/// Only a verdict on the layer itself is final. All else, a refused certificate too, is an outage.
 pub fn store_error(doing: &str, status: &Status) -> Status {
+    use Reason::*;
     let reason = match Reason::of(status) {
-        Some(reason) => reason,
-        None if status.code() == Code::NotFound => Reason::DataLost,
-        None => Reason::Unavailable,
+        Some(
+            reason @ (DataLost | ImpossibleSize | ImageInvalid | ImageNotFound | RegistryDenied
+            | RegistryUnavailable),
+        ) => reason,
+        _ => Unavailable,
     };
     reason.error(format!("{doing}: {}", status.message()))
 }

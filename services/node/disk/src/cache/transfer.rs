@@ -1,6 +1,6 @@
 //! Opening and uploading layers. However many callers want one, it is done once.
 
-use std::{collections::HashSet, io, sync::Arc};
+use std::{collections::HashSet, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use coppice_layers::{Error, Layer, Source};
@@ -13,8 +13,15 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Result, Status};
 
-use super::{Cache, Pin, remote::store_error};
+use super::{
+    Cache, Pin,
+    remote::{store_error, within},
+};
 use crate::{blocking, patience};
+
+/// Longer than snapshotd tries, so that its own account of a failure comes first.
+const PATIENCE: Duration = Duration::from_secs(120);
+const SLOWEST_BYTES_A_SECOND: u64 = 256 << 10;
 
 impl Cache {
     /// Opens a layer, fetching its index if need be.
@@ -42,7 +49,7 @@ impl Cache {
             return Ok(pins);
         }
         let unsure = LayerIds { ids: pins.iter().map(|pin| pin.id().into()).collect() };
-        let missing = self.remote.store.clone().missing(unsure).await;
+        let missing = within(PATIENCE, self.remote.store.clone().missing(unsure)).await;
         let missing = missing.map_err(|status| store_error("looking for layers", &status))?;
         let missing = HashSet::<_>::from_iter(missing.into_inner().ids);
         for stored in pins.extract_if(.., |pin| !missing.contains(pin.id())) {
@@ -58,15 +65,32 @@ impl Cache {
         }
         let layer = self.layer(id).await?;
         let _turn = self.uploads.acquire().await;
-        self.pack(&pin.entry).await.or_internal("writing a sealed layer")?;
+        match self.pack(&pin.entry).await {
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+                return Err(Reason::Unavailable.error(format!("the node's disk is full: {error}")));
+            }
+            packed => packed.or_internal("writing a sealed layer")?,
+        }
+        // A file that has rotted here must not be acknowledged as durable.
+        let source = layer.source();
+        let checked = source.clone();
+        let size = blocking(move || Layer::check(checked)).await;
+        let size = size.map_err(|error| layer_error(id, error))?;
 
         let (sender, messages) = mpsc::channel(2);
-        let (layer_id, source) = (id.to_owned(), layer.source());
-        let reading = blocking(move || send(layer_id, &*source, &sender));
-        let mut store = self.remote.store.clone();
-        let (read, put) = tokio::join!(reading, store.put(ReceiverStream::new(messages)));
-        read.or_internal("reading a cached layer")?;
-        put.map(drop).map_err(|status| store_error(&format!("storing layer {id}"), &status))
+        let (layer_id, mut store) = (id.to_owned(), self.remote.store.clone());
+        let reading = async {
+            let read = blocking(move || send(layer_id, &*source, &sender)).await;
+            read.map_err(|error| layer_error(id, error.into()))
+        };
+        let storing = async {
+            let limit = PATIENCE + Duration::from_secs(size / SLOWEST_BYTES_A_SECOND);
+            let put = within(limit, store.put(ReceiverStream::new(messages))).await;
+            put.map_err(|status| store_error(&format!("storing layer {id}"), &status))
+        };
+        tokio::try_join!(biased; reading, storing)?;
+        self.remote.figures.uploaded_bytes.increment(size);
+        Ok(())
     }
 }
 

@@ -39,7 +39,7 @@ impl Cache {
                 entry.drop_file();
             }
         }
-        self.remote.blocks.shrink_to(self.remote.room_for_pieces());
+        self.remote.trim_pieces();
 
         if self.entries.lock().len() > IDLE_REMOTE_LAYERS {
             let idle = self.oldest_first(|entry, pins| pins == 0 && entry.is_remote());

@@ -29,7 +29,7 @@ use tempfile::TempDir;
 use tokio::{runtime::Runtime, sync::oneshot, task::JoinHandle};
 use tonic::Result;
 
-pub use self::store::Store;
+pub use self::store::{Fault, Store};
 
 pub const PAGE: u64 = 4096;
 pub const DISK_BYTES: u64 = 32 << 20;

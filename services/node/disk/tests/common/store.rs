@@ -13,12 +13,21 @@ use coppice_proto::{
 };
 use futures::StreamExt;
 use parking_lot::Mutex;
-use tonic::{Request, Response, Result, Streaming};
+use tonic::{Request, Response, Result, Status, Streaming};
+
+pub enum Fault {
+    Error(Status),
+    /// The reply ends cleanly after so many messages.
+    EndAfter(usize),
+    FlipABit,
+}
 
 #[derive(Default)]
 pub struct Store {
     pub layers: Mutex<HashMap<String, Vec<u8>>>,
     pub down: AtomicBool,
+    /// Each spoils one read, the last first.
+    pub faults: Mutex<Vec<Fault>>,
     calls: Mutex<Vec<&'static str>>,
 }
 
@@ -71,7 +80,16 @@ impl LayerStore for Store {
         let chunks = range.chunks(CHUNK_BYTES / 3).map(Bytes::copy_from_slice);
         let chunks =
             [first].into_iter().chain(chunks.map(|data| LayerChunk { data, layer_size: 0 }));
-        Ok(Response::new(futures::stream::iter(Vec::from_iter(chunks.map(Ok))).boxed()))
+        let mut chunks = Vec::from_iter(chunks);
+        match self.faults.lock().pop() {
+            Some(Fault::Error(status)) => return Err(status),
+            Some(Fault::EndAfter(messages)) => chunks.truncate(messages),
+            Some(Fault::FlipABit) => {
+                chunks.iter_mut().for_each(|it| it.data = it.data.iter().map(|it| it ^ 1).collect())
+            }
+            None => {}
+        }
+        Ok(Response::new(futures::stream::iter(chunks).map(Ok).boxed()))
     }
 
     async fn unreachable(&self, _: Request<LayerIds>) -> Result<Response<LayerIds>> {

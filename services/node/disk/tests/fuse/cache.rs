@@ -152,7 +152,7 @@ fn a_full_cache_fails_writes_and_uploads_but_loses_nothing() {
     let diff = node.diff("tmpfs", &[(3, 9)]);
     let stacks = node.capture(&volume, &[&diff], b"devices").unwrap().stacks.unwrap();
     assert_is_snapshot(&node.attach(&stacks));
-    assert_fails(node.upload(&stacks), Reason::Internal, "No space left");
+    assert_fails(node.upload(&stacks), Reason::Unavailable, "disk is full");
 
     fs::remove_file(cache.join("ballast")).unwrap();
     node.upload(&stacks).unwrap();

@@ -4,6 +4,7 @@ mod access;
 mod cache;
 #[path = "../common/mod.rs"]
 mod common;
+mod faults;
 mod memory;
 mod merging;
 mod remote;
