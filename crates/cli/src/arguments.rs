@@ -1,15 +1,11 @@
 //! Arguments that several commands share.
 
-use std::{env, time::Duration};
+use std::{collections::BTreeMap, env};
 
-use anyhow::{Result, ensure};
-use clap::{Args, value_parser};
+use clap::{Args, ValueEnum, value_parser};
 use coppice_client::{time, v1};
-use futures::{StreamExt, stream};
 
-use crate::{network::Rules, text};
-
-const CALLS_AT_ONCE: usize = 16;
+use crate::network::Rules;
 
 pub type Pair = (String, String);
 
@@ -36,37 +32,101 @@ impl From<Size> for v1::Resources {
 #[derive(Args)]
 pub struct Options {
     /// How long until it ends, such as 90s or 2h [default: 1h]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
-    timeout: Option<Duration>,
+    #[arg(long, value_name = "DURATION", value_parser = span)]
+    timeout: Option<time::Span>,
+    /// A variable for every command. NAME alone takes its value from here
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    env: Vec<Pair>,
+    /// A label to find it by
+    #[arg(short, long = "label", value_name = "NAME=VALUE", value_parser = pair)]
+    labels: Vec<Pair>,
+    /// Delete it when this lease ends
+    #[arg(long, value_name = "LEASE_ID")]
+    lease: Option<String>,
     /// Pause at the timeout instead of ending
     #[arg(long)]
     pause_on_timeout: bool,
     /// Resume when a command, file or port call finds it paused
     #[arg(long)]
     auto_resume: bool,
-    /// A label to find it by
-    #[arg(short, long = "label", value_name = "NAME=VALUE", value_parser = pair)]
-    labels: Vec<Pair>,
-    /// A variable for every command. NAME alone takes its value from here
-    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
-    env: Vec<Pair>,
+    /// Sleep after this long without a command or connection, and wake on the next call
+    #[arg(long, value_name = "DURATION", value_parser = span)]
+    idle_pause: Option<time::Span>,
+    /// Delete it once it has been paused for this long
+    #[arg(long, value_name = "DURATION", value_parser = span)]
+    paused_retention: Option<time::Span>,
+    #[command(flatten)]
+    queueing: Queueing,
     #[command(flatten)]
     rules: Rules,
 }
 
 impl From<Options> for v1::SandboxOptions {
     fn from(options: Options) -> Self {
-        let Options { pause_on_timeout, auto_resume, .. } = options;
-        let lifecycle = v1::Lifecycle { pause_on_timeout, auto_resume, ..<_>::default() };
+        let Options { pause_on_timeout, auto_resume, idle_pause, paused_retention, .. } = options;
+        let lifecycle = v1::Lifecycle {
+            pause_on_timeout,
+            auto_resume,
+            idle_pause,
+            paused_retention,
+            pause_disk_only: false,
+        };
         Self {
-            timeout: options.timeout.map(time::span),
+            timeout: options.timeout,
             labels: options.labels.into_iter().collect(),
             env: options.env.into_iter().collect(),
-            // Left unset, these two are inherited by a fork.
-            lifecycle: (pause_on_timeout || auto_resume).then_some(lifecycle),
+            queueing: Some(options.queueing.into()),
+            // Left unset, these three are inherited by a fork.
+            lease_id: options.lease.unwrap_or_default(),
+            lifecycle: Some(lifecycle).filter(|lifecycle| *lifecycle != <_>::default()),
             network: options.rules.applied_to(<_>::default()),
         }
     }
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Queueing {
+    /// Its place among your requests that wait for room
+    #[arg(long, default_value = "normal")]
+    priority: Priority,
+    /// How long to wait for room. 0s: do not wait [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = span)]
+    max_wait: Option<time::Span>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Priority {
+    Low,
+    Normal,
+    High,
+}
+
+impl From<Queueing> for v1::Queueing {
+    fn from(Queueing { priority, max_wait }: Queueing) -> Self {
+        let priority = match priority {
+            Priority::Low => v1::Priority::Low,
+            Priority::Normal => v1::Priority::Normal,
+            Priority::High => v1::Priority::High,
+        };
+        Self { priority: priority.into(), max_wait }
+    }
+}
+
+#[derive(Args)]
+pub struct Labelled {
+    /// Only those with this label
+    #[arg(short, long = "label", value_name = "NAME=VALUE", value_parser = pair)]
+    labels: Vec<Pair>,
+}
+
+impl From<Labelled> for BTreeMap<String, String> {
+    fn from(Labelled { labels }: Labelled) -> Self {
+        labels.into_iter().collect()
+    }
+}
+
+pub fn span(text: &str) -> Result<time::Span, humantime::DurationError> {
+    humantime::parse_duration(text).map(time::span)
 }
 
 pub fn pair(text: &str) -> Result<Pair, &'static str> {
@@ -82,26 +142,4 @@ pub fn variable(text: &str) -> Result<Pair, &'static str> {
     }
     let value = env::var(text).map_err(|_| "expected NAME=VALUE, or a NAME that is set here")?;
     Ok((text.into(), value))
-}
-
-/// Acts on every id, whether or not others fail.
-pub async fn for_each<T>(
-    ids: &[String],
-    act: impl AsyncFn(&str) -> coppice_client::Result<T>,
-) -> Result<()> {
-    if let [only] = ids {
-        return Ok(act(only).await.map(drop)?);
-    }
-    let act = &act;
-    let mut outcomes =
-        stream::iter(ids).map(|id| async move { (id, act(id).await) }).buffered(CALLS_AT_ONCE);
-    let mut failed = 0;
-    while let Some((id, outcome)) = outcomes.next().await {
-        if let Err(error) = outcome {
-            text::note(format_args!("{id}: {error}"));
-            failed += 1;
-        }
-    }
-    ensure!(failed == 0, "{failed} of {} failed", ids.len());
-    Ok(())
 }

@@ -1,27 +1,50 @@
-//! `exec`, which behaves like `docker exec` except that the command ends when it does.
+//! `exec` and `shell`, which behave like `docker exec` except that the command ends when they do.
 
-use std::{pin::pin, time::Duration};
+use std::{io::IsTerminal, pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
+use bytesize::ByteSize;
 use clap::Args;
-use coppice_client::{Client, Error, Event, Execution, time, v1};
+use coppice_client::{Client, Execution, Sandbox, time, v1};
+use serde_json::json;
 use tokio::{
-    io::{self, AsyncWrite, AsyncWriteExt},
-    signal::unix::{SignalKind, signal},
+    io,
+    signal::unix::{Signal, SignalKind, signal},
     time::timeout,
 };
 
 use crate::{
-    arguments::{Pair, variable},
-    text,
+    arguments::{Pair, span, variable},
+    local_failure,
+    output::Format,
+    relay::relay,
+    terminal,
 };
 
-/// As in Docker, a code that commands do not use.
-pub const OWN_FAILURE: i32 = 125;
 /// How long an interrupted CLI stays to kill its command.
 const KILL_DEADLINE: Duration = Duration::from_secs(20);
 /// How long it then stays for the last output, which may have no reader.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Surroundings {
+    /// Name or uid, optionally with :GROUP [default: the template's user]
+    #[arg(short, long)]
+    user: Option<String>,
+    /// Where it runs [default: the template's directory, or the user's home]
+    #[arg(short = 'w', long = "workdir", value_name = "DIRECTORY")]
+    directory: Option<String>,
+    /// A variable. NAME alone takes its value from here
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    env: Vec<Pair>,
+}
+
+impl From<Surroundings> for v1::ExecRequest {
+    fn from(Surroundings { user, directory, env }: Surroundings) -> Self {
+        let (user, directory) = (user.unwrap_or_default(), directory.unwrap_or_default());
+        Self { user, directory, env: env.into_iter().collect(), ..<_>::default() }
+    }
+}
 
 #[derive(Args)]
 pub struct Exec {
@@ -35,112 +58,121 @@ pub struct Exec {
     /// Pass standard input on. Otherwise the command's is empty
     #[arg(short = 'i', long = "interactive")]
     stdin: bool,
-    /// Name or uid, optionally with :GROUP [default: the template's user]
-    #[arg(short, long)]
-    user: Option<String>,
-    /// Where it runs [default: the user's home]
-    #[arg(short = 'w', long = "workdir", value_name = "DIRECTORY")]
-    directory: Option<String>,
-    /// A variable. NAME alone takes its value from here
-    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
-    env: Vec<Pair>,
+    /// Run it on a terminal
+    #[arg(short = 't', long = "tty")]
+    terminal: bool,
+    /// Print the command's id and leave it running. `logs` and `kill` take that id
+    #[arg(short, long, conflicts_with = "stdin")]
+    detach: bool,
+    #[command(flatten)]
+    surroundings: Surroundings,
     /// Kill it after this long, such as 500ms or 10m
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
-    timeout: Option<Duration>,
+    #[arg(long, value_name = "DURATION", value_parser = span)]
+    timeout: Option<time::Span>,
+    /// Keep only this much of the start of each stream, such as 4KiB
+    #[arg(long, value_name = "SIZE")]
+    head: Option<ByteSize>,
+    /// Keep only this much of the end of each stream
+    #[arg(long, value_name = "SIZE")]
+    tail: Option<ByteSize>,
 }
 
 impl Exec {
-    pub async fn run(self, client: &Client) -> Result<i32> {
-        let sandbox = client.sandbox(self.sandbox);
-        let mut interruption = pin!(interruption()?);
-        let mut starting = pin!(sandbox.spawn(v1::ExecRequest {
+    pub async fn run(self, client: &Client, format: Format) -> Result<i32> {
+        let bytes =
+            |size: Option<ByteSize>| size.unwrap_or_default().0.try_into().unwrap_or(u32::MAX);
+        let cap = v1::OutputCap { head_bytes: bytes(self.head), tail_bytes: bytes(self.tail) };
+        let request = v1::ExecRequest {
             argv: self.argv,
             script: self.script.unwrap_or_default(),
-            user: self.user.unwrap_or_default(),
-            directory: self.directory.unwrap_or_default(),
-            env: self.env.into_iter().collect(),
-            timeout: self.timeout.map(time::span),
+            timeout: self.timeout,
             keep_stdin_open: self.stdin,
-            ..<_>::default()
-        }));
-        let execution = tokio::select! {
-            started = &mut starting => started?,
-            code = &mut interruption => {
-                stop(async { starting.await?.kill().await }).await?;
-                return Ok(code);
-            }
+            terminal: self.terminal.then(terminal::size),
+            cap: self.head.or(self.tail).map(|_| cap),
+            ..self.surroundings.into()
         };
-
-        let (kill, mut stdin) = (execution.kill(), execution.stdin());
-        let mut relay = pin!(relay(execution));
-        let feed = async {
-            if self.stdin && stdin.copy_from(io::stdin()).await? {
-                stdin.close().await?;
-            }
-            anyhow::Ok(())
-        };
-        let failure = tokio::select! {
-            relayed = &mut relay => match relayed {
-                Ok(code) => return Ok(code),
-                Err(error) => error,
-            },
-            Err(error) = feed => error.context("passing on standard input"),
-            code = interruption => {
-                stop(kill).await?;
-                let _ = timeout(DRAIN_DEADLINE, relay).await;
-                return Ok(code);
-            }
-        };
-        // With its pipe gone a local command would end too. Other failures put it out of reach.
-        if failure.is::<io::Error>() || matches!(failure.downcast_ref(), Some(Error::Io(_))) {
-            stop(kill).await?;
+        let sandbox = client.sandbox(self.sandbox);
+        if !self.detach {
+            return run(sandbox, request, format).await;
         }
-        Err(failure)
+        let execution = sandbox.spawn(request).await?;
+        format.either(json!({ "id": execution.id() }), execution.id()).map(|()| 0)
     }
 }
 
-/// Passes the output on, and returns the code to exit with.
-async fn relay(mut execution: Execution) -> Result<i32> {
-    let (mut stdout, mut stderr, mut whole) = (io::stdout(), io::stderr(), true);
-    loop {
-        match execution.next().await? {
-            Event::Stdout(output) => whole &= show(output, "stdout", &mut stdout).await?,
-            Event::Stderr(output) => whole &= show(output, "stderr", &mut stderr).await?,
-            Event::Exit(exit) => {
-                // A copy with a hole in it must not look like a good one.
-                let code = report(exit);
-                return Ok(if code == 0 && !whole { OWN_FAILURE } else { code });
-            }
-        }
+#[derive(Args)]
+pub struct Shell {
+    sandbox: String,
+    #[command(flatten)]
+    surroundings: Surroundings,
+}
+
+impl Shell {
+    pub async fn run(self, client: &Client) -> Result<i32> {
+        let request = v1::ExecRequest {
+            // Not a login shell, whose profile would replace the image's PATH.
+            script: r#"exec "${BASH:-sh}""#.into(),
+            tag: "shell".into(),
+            keep_stdin_open: true,
+            terminal: std::io::stdin().is_terminal().then(terminal::size),
+            ..self.surroundings.into()
+        };
+        run(client.sandbox(self.sandbox), request, Format { json: false }).await
     }
 }
 
-/// Returns false if there is a gap before this output.
-async fn show(output: v1::Output, name: &str, to: &mut (impl AsyncWrite + Unpin)) -> Result<bool> {
-    if output.skipped > 0 {
-        text::note(format_args!("{} bytes of {name} were dropped unread", output.skipped));
-    }
-    let written = async {
-        to.write_all(&output.data).await?;
-        to.flush().await
+async fn run(sandbox: Sandbox, request: v1::ExecRequest, format: Format) -> Result<i32> {
+    let (interactive, capped) = (request.keep_stdin_open, request.cap.is_some());
+    let resizes = request.terminal.map(|_| signal(SignalKind::window_change())).transpose()?;
+    let mut interruption = pin!(interruption()?);
+    let mut starting = pin!(sandbox.spawn(request));
+    let execution: Execution = tokio::select! {
+        started = &mut starting => started?,
+        code = &mut interruption => {
+            stop(async { starting.await?.kill().await }).await?;
+            return Ok(code);
+        }
     };
-    written.await.with_context(|| format!("writing to {name}"))?;
-    Ok(output.skipped == 0)
+
+    let raw = (interactive && resizes.is_some()).then(terminal::Mode::raw);
+    let (kill, mut stdin, id) = (execution.kill(), execution.stdin(), execution.id().to_owned());
+    let mut relay = pin!(relay(execution, None, format));
+    let feed = async {
+        if interactive && stdin.copy_from(io::stdin()).await? {
+            stdin.close().await?;
+        }
+        anyhow::Ok(())
+    };
+    let failure = tokio::select! {
+        relayed = &mut relay => match relayed {
+            Ok(relayed) => {
+                drop(raw);
+                return Ok(relayed.code(capped, format));
+            }
+            Err(error) => error,
+        },
+        Err(error) = feed => error.context("passing on standard input"),
+        Some(never) = follow_size(&sandbox, &id, resizes) => never,
+        code = interruption => {
+            drop(raw);
+            stop(kill).await?;
+            let _ = timeout(DRAIN_DEADLINE, relay).await;
+            return Ok(code);
+        }
+    };
+    // With its pipe gone a local command would end too. Other failures put it out of reach.
+    if local_failure(&failure).is_some() {
+        stop(kill).await?;
+    }
+    Err(failure)
 }
 
-/// Says what the code alone does not, and returns the code to exit with.
-fn report(exit: v1::Exit) -> i32 {
-    match exit.outcome() {
-        v1::Outcome::TimedOut => text::note("the command timed out"),
-        v1::Outcome::OutOfMemory => text::note("the command ran out of memory"),
-        v1::Outcome::GuestStopped => text::note("the guest's kernel stopped, ending the sandbox"),
-        _ => {}
-    }
-    // The system keeps only the low byte, and no failure may come out as success.
-    match exit.code {
-        0 if exit.outcome() == v1::Outcome::Exited => 0,
-        code @ 1..=255 => code,
-        _ => 255,
+async fn follow_size<T>(sandbox: &Sandbox, id: &str, mut resizes: Option<Signal>) -> Option<T> {
+    loop {
+        resizes.as_mut()?.recv().await?;
+        let v1::TerminalSize { columns, rows } = terminal::size();
+        // If the command is out of reach, its output says so.
+        let _ = sandbox.resize(id, columns, rows).await;
     }
 }
 
@@ -152,13 +184,16 @@ async fn stop(kill: impl Future<Output = coppice_client::Result<()>>) -> Result<
 /// Takes over the signals that ask a program to stop, and resolves to the code that a shell would
 /// report for the first one.
 fn interruption() -> io::Result<impl Future<Output = i32>> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        let kind = tokio::select! {
-            _ = interrupt.recv() => SignalKind::interrupt(),
-            _ = terminate.recv() => SignalKind::terminate(),
-        };
-        128 + kind.as_raw_value()
-    })
+    let mut kinds = vec![SignalKind::interrupt(), SignalKind::terminate()];
+    // `nohup` takes the terminal away, and its wish to ignore a hang-up must stand.
+    kinds.extend(std::io::stdin().is_terminal().then(SignalKind::hangup));
+    let mut waits = Vec::new();
+    for kind in kinds {
+        let mut signal = signal(kind)?;
+        waits.push(Box::pin(async move {
+            signal.recv().await;
+            128 + kind.as_raw_value()
+        }));
+    }
+    Ok(async { futures::future::select_all(waits).await.0 })
 }

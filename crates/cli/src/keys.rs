@@ -2,7 +2,10 @@ use anyhow::Result;
 use clap::Subcommand;
 use coppice_client::Client;
 
-use crate::{arguments::for_each, text};
+use crate::{
+    output::{Format, to_json},
+    text,
+};
 
 #[derive(Subcommand)]
 pub enum Key {
@@ -29,22 +32,22 @@ pub enum Key {
 }
 
 impl Key {
-    pub async fn run(self, client: &Client) -> Result<()> {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
         match self {
             Self::Create { tenant, admin } => {
                 let created = client.create_key(&tenant, admin).await?;
-                let id = created.key.unwrap_or_default().id;
-                text::note(format_args!("key {id} of {tenant}; its secret is shown only now"));
-                Ok(text::line(created.secret)?)
+                let id = created.key.as_ref().map_or("", |key| &key.id);
+                format.remark(format_args!("key {id} of {tenant}; its secret is shown only now"));
+                format.either(to_json(&created), &created.secret)
             }
             Self::Ls { quiet } => {
-                let rows = client.list_keys().await?.into_iter().map(|key| {
+                let heading = ["ID", "TENANT", "ROLE", "CREATED"];
+                format.table(quiet, heading, client.list_keys().await?, |key| {
                     let role = if key.admin { "admin" } else { "user" };
                     [key.id, key.tenant, role.into(), text::when(key.created_at)]
-                });
-                Ok(text::table(quiet, ["ID", "TENANT", "ROLE", "CREATED"], rows)?)
+                })
             }
-            Self::Revoke { ids } => for_each(&ids, async |id| client.revoke_key(id).await).await,
+            Self::Revoke { ids } => format.each(&ids, async |id| client.revoke_key(id).await).await,
         }
     }
 }

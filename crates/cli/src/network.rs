@@ -2,7 +2,10 @@ use anyhow::Result;
 use clap::Args;
 use coppice_client::{Client, v1};
 
-use crate::text;
+use crate::{
+    output::{Format, to_json},
+    text,
+};
 
 const EVERYTHING: &str = "0.0.0.0/0";
 
@@ -39,13 +42,16 @@ pub struct Network {
 }
 
 impl Network {
-    pub async fn run(self, client: &Client) -> Result<()> {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
         let sandbox = client.sandbox(self.sandbox);
         let mut network = sandbox.info().await?.network.unwrap_or_default();
         let open = v1::Network { allow_out: vec![], deny_out: vec![], ..network.clone() };
         let wanted = if self.reset { Some(open) } else { self.rules.applied_to(open) };
         if let Some(wanted) = wanted {
             network = sandbox.set_network(wanted).await?.network.unwrap_or_default();
+        }
+        if format.json {
+            return format.value(to_json(&network));
         }
         for (verdict, rules) in [("allow", &network.allow_out), ("deny ", &network.deny_out)] {
             rules.iter().try_for_each(|rule| text::line(format_args!("{verdict} {rule}")))?;

@@ -6,7 +6,10 @@ use anyhow::Result;
 use clap::Args;
 use coppice_client::{Client, v1};
 
-use crate::{arguments::Size, text};
+use crate::{
+    arguments::Size,
+    output::{Format, to_json},
+};
 
 const BETWEEN_REPORTS: Duration = Duration::from_secs(2);
 
@@ -22,7 +25,7 @@ pub struct Pull {
 }
 
 impl Pull {
-    pub async fn run(self, client: &Client) -> Result<()> {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
         let image = Some(coppice_client::image(&self.image)?);
         let request =
             v1::PullRequest { image, resources: Some(self.size.into()), boot: !self.no_boot };
@@ -35,10 +38,11 @@ impl Pull {
             }
             (reported, finished) = (Some(Instant::now()), done_bytes == total_bytes);
             let [done, total] = [done_bytes, total_bytes].map(|it| it as f64 / f64::from(1 << 20));
-            text::note(format_args!(
+            format.remark(format_args!(
                 "{done:.1} of {total:.1} MiB; {reused_layers} of {layers} layers were here"
             ));
         };
-        Ok(text::line(client.pull(request, report).await?.id)?)
+        let snapshot = client.pull(request, report).await?;
+        format.either(to_json(&snapshot), &snapshot.id)
     }
 }

@@ -1,86 +1,88 @@
-//! `start`, `ls`, `pause`, `resume`, `fork` and `rm`.
+//! `ls`, `inspect`, `pause`, `resume` and `rm`.
 
-use std::time::Duration;
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Args;
 use coppice_client::{
     Client, time,
-    v1::{self, SandboxState, fork_request::Source},
+    v1::{self, SandboxState},
 };
-use futures::StreamExt;
+use serde_json::json;
 
 use crate::{
-    arguments::{Options, Pair, Size, for_each, pair},
+    arguments::{Labelled, Pair, Queueing, pair, span},
+    output::{Format, to_json},
+    start::explaining_the_wait,
     text,
 };
 
 #[derive(Args)]
-pub struct Start {
-    /// A template name or snapshot id [default: base]
-    template: Option<String>,
-    /// An OCI image instead, such as python:3.12. The login comes from Docker's config file
-    #[arg(long, conflicts_with = "template")]
-    image: Option<String>,
-    #[command(flatten)]
-    options: Options,
-    #[command(flatten, next_help_heading = "Size (default: the template's)")]
-    size: Size,
-}
-
-impl Start {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        let request = v1::CreateRequest {
-            template: self.template.unwrap_or_default(),
-            image: self.image.as_deref().map(coppice_client::image).transpose()?,
-            resources: Some(self.size.into()),
-            options: Some(self.options.into()),
-            ..<_>::default()
-        };
-        Ok(text::line(client.create_with(request).await?.id())?)
-    }
-}
-
-#[derive(Args)]
 pub struct List {
-    /// Only those with this label
-    #[arg(short, long = "label", value_name = "NAME=VALUE", value_parser = pair)]
-    labels: Vec<Pair>,
+    #[command(flatten)]
+    labels: Labelled,
     /// Only running ones
     #[arg(long, conflicts_with = "paused")]
     running: bool,
-    /// Only paused ones
+    /// Only paused and sleeping ones
     #[arg(long)]
     paused: bool,
+    /// Only those of this lease
+    #[arg(long, value_name = "LEASE_ID")]
+    lease: Option<String>,
+    /// Only those on this node
+    #[arg(long, value_name = "NODE_ID")]
+    node: Option<String>,
     /// Print ids only
     #[arg(short, long)]
     quiet: bool,
 }
 
 impl List {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        let state = match (self.running, self.paused) {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
+        let wanted = match (self.running, self.paused) {
             (true, _) => SandboxState::Running,
             (_, true) => SandboxState::Paused,
             _ => SandboxState::Unspecified,
         };
-        let labels = self.labels.into_iter().collect();
-        let filter = v1::ListSandboxesRequest { labels, state: state.into(), ..<_>::default() };
-        let rows = client.list_with(filter).await?.into_iter().map(|sandbox| {
-            let state = if sandbox.state() == SandboxState::Paused { "paused" } else { "running" };
-            let labels = sandbox.labels.iter().map(|(name, value)| format!("{name}={value}"));
+        let filter = v1::ListSandboxesRequest {
+            labels: self.labels.into(),
+            state: wanted.into(),
+            lease_id: self.lease.unwrap_or_default(),
+            node_id: self.node.unwrap_or_default(),
+            page_size: 1000,
+            ..<_>::default()
+        };
+        let heading = ["ID", "STATE", "TEMPLATE", "SIZE", "STARTED", "EXPIRES", "LABELS"];
+        format.table(self.quiet, heading, client.list_with(filter).await?, |sandbox| {
             [
-                sandbox.id,
-                state.into(),
+                sandbox.id.clone(),
+                state(&sandbox),
                 sandbox.template,
                 text::size(sandbox.resources),
                 text::when(sandbox.started_at),
                 text::when(sandbox.deadline),
-                labels.collect::<Vec<_>>().join(" "),
+                text::labels(&sandbox.labels),
             ]
-        });
-        let heading = ["ID", "STATE", "TEMPLATE", "SIZE", "STARTED", "EXPIRES", "LABELS"];
-        Ok(text::table(self.quiet, heading, rows)?)
+        })
+    }
+}
+
+pub fn state(sandbox: &v1::Sandbox) -> String {
+    let name = if sandbox.asleep { "asleep" } else { sandbox.state().as_str_name() };
+    text::variant(name, "SANDBOX_STATE_")
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    sandbox: String,
+}
+
+impl Inspect {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
+        let record = to_json(&client.sandbox(self.sandbox).info().await?);
+        if format.json {
+            return format.value(record);
+        }
+        Ok(format!("{record:#}").lines().try_for_each(text::line)?)
     }
 }
 
@@ -94,9 +96,11 @@ pub struct Pause {
 }
 
 impl Pause {
-    pub async fn run(self, client: &Client) -> Result<()> {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
         let request = v1::PauseRequest { disk_only: self.disk_only, ..<_>::default() };
-        for_each(&self.ids, async |id| client.sandbox(id).pause_with(request.clone()).await).await
+        format
+            .each(&self.ids, async |id| client.sandbox(id).pause_with(request.clone()).await)
+            .await
     }
 }
 
@@ -105,65 +109,46 @@ pub struct Resume {
     #[arg(required = true, value_name = "SANDBOX")]
     ids: Vec<String>,
     /// How long until it times out, such as 90s or 2h [default: 1h]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
-    timeout: Option<Duration>,
+    #[arg(long, value_name = "DURATION", value_parser = span)]
+    timeout: Option<time::Span>,
     /// Boot from the disk, and drop the stored memory with any writes that it had not synced
     #[arg(long)]
     disk_only: bool,
+    #[command(flatten)]
+    queueing: Queueing,
 }
 
 impl Resume {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        let timeout = self.timeout.map(time::span);
-        let request = v1::ResumeRequest { timeout, disk_only: self.disk_only, ..<_>::default() };
-        for_each(&self.ids, async |id| client.sandbox(id).resume_with(request.clone()).await).await
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
+        let Self { ids, timeout, disk_only, queueing } = self;
+        let queueing = Some(queueing.into());
+        let request = v1::ResumeRequest { timeout, disk_only, queueing, ..<_>::default() };
+        let all =
+            format.each(&ids, async |id| client.sandbox(id).resume_with(request.clone()).await);
+        explaining_the_wait(client, format, all).await
     }
 }
 
 #[derive(Args)]
-pub struct Fork {
-    /// A running or paused sandbox, which stays as it is
-    #[arg(required_unless_present = "snapshot")]
-    sandbox: Option<String>,
-    /// Fork this snapshot or template instead
-    #[arg(long, conflicts_with = "sandbox")]
-    snapshot: Option<String>,
-    /// How many children, 1 to 100
-    #[arg(short = 'n', long, default_value_t = 1)]
-    count: u32,
-    #[command(flatten)]
-    options: Options,
-}
-
-impl Fork {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        let Self { count, .. } = self;
-        let source = self.sandbox.map(Source::SandboxId).or(self.snapshot.map(Source::Snapshot));
-        let request = v1::ForkRequest { source, count, options: Some(self.options.into()) };
-        let mut children = client.fork(request).await?;
-        let mut started = 0;
-        while let Some(child) = children.next().await {
-            match child {
-                Ok(child) => {
-                    text::line(child.id())?;
-                    started += 1;
-                }
-                Err(error) => text::note(error),
-            }
-        }
-        ensure!(started == count, "{started} of {count} children started");
-        Ok(())
-    }
-}
-
-#[derive(Args)]
+#[group(required = true, multiple = false)]
 pub struct Remove {
-    #[arg(required = true, value_name = "SANDBOX")]
+    #[arg(value_name = "SANDBOX")]
     ids: Vec<String>,
+    /// Delete every sandbox that has all these labels
+    #[arg(short, long = "label", value_name = "NAME=VALUE", value_parser = pair)]
+    labels: Vec<Pair>,
 }
 
 impl Remove {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        for_each(&self.ids, async |id| client.sandbox(id).delete().await).await
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
+        if self.labels.is_empty() {
+            return format.each(&self.ids, async |id| client.sandbox(id).delete().await).await;
+        }
+        let labels: std::collections::BTreeMap<_, _> = self.labels.iter().cloned().collect();
+        // Keeping only the last value would delete more than all of them describe.
+        let agree = self.labels.iter().all(|(name, value)| labels[name] == *value);
+        anyhow::ensure!(agree, "a label has one value, so give each name once");
+        let deleted = client.delete_labelled(labels).await?;
+        format.either(json!({ "deleted": deleted }), format_args!("deleted {deleted}"))
     }
 }

@@ -1,44 +1,30 @@
-//! `snapshot` and `import`.
+//! `snapshot`, `checkpoint`, `rollback` and `promote`.
 
-use std::{
-    os::fd::OwnedFd,
-    path::{Path, PathBuf},
-    thread,
-};
-
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::{Args, Subcommand};
-use coppice_client::{Client, Error, v1};
-use tokio::{
-    fs::File,
-    io::{self, AsyncRead},
-};
+use coppice_client::{Client, v1};
 
 use crate::{
-    arguments::{Size, for_each},
+    arguments::{Labelled, Pair, Queueing, pair},
+    output::{Format, to_json},
+    start::explaining_the_wait,
     text,
 };
 
 #[derive(Subcommand)]
 pub enum Snapshot {
-    /// Capture a sandbox, which stays as it is, and print the snapshot's id
-    Create {
-        sandbox: String,
-        /// Make it the template of this name
-        #[arg(long)]
-        name: Option<String>,
-        /// Keep the files and not the processes
-        #[arg(long)]
-        disk_only: bool,
-        /// Keep it on its node alone, which is faster and not durable
-        #[arg(long)]
-        node_local: bool,
-    },
-    /// List snapshots and templates
+    /// Capture a sandbox durably, leaving it as it is, and print the snapshot's id
+    Create(Capture),
+    /// List snapshots, checkpoints and templates
     Ls {
         /// Only those of this sandbox
         #[arg(long)]
         sandbox: Option<String>,
+        /// Only the checkpoints of this lease
+        #[arg(long, value_name = "LEASE_ID")]
+        lease: Option<String>,
+        #[command(flatten)]
+        labels: Labelled,
         /// Print ids only
         #[arg(short, long)]
         quiet: bool,
@@ -52,99 +38,119 @@ pub enum Snapshot {
 }
 
 impl Snapshot {
-    pub async fn run(self, client: &Client) -> Result<()> {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
         match self {
-            Self::Create { sandbox, name, disk_only, node_local } => {
-                let name = name.unwrap_or_default();
-                let request =
-                    v1::CreateSnapshotRequest { name, disk_only, node_local, ..<_>::default() };
-                Ok(text::line(client.sandbox(sandbox).snapshot_with(request).await?.id)?)
-            }
-            Self::Ls { sandbox, quiet } => {
-                let sandbox_id = sandbox.unwrap_or_default();
-                let filter = v1::ListSnapshotsRequest { sandbox_id, ..<_>::default() };
-                let rows = client.list_snapshots_with(filter).await?.into_iter().map(row);
+            Self::Create(capture) => capture.run(client, format, false).await,
+            Self::Ls { sandbox, lease, labels, quiet } => {
+                let filter = v1::ListSnapshotsRequest {
+                    sandbox_id: sandbox.unwrap_or_default(),
+                    lease_id: lease.unwrap_or_default(),
+                    labels: labels.into(),
+                    ..<_>::default()
+                };
                 let heading = ["ID", "NAME", "SANDBOX", "SIZE", "ADDED", "CREATED", "NOTES"];
-                Ok(text::table(quiet, heading, rows)?)
+                format.table(quiet, heading, client.list_snapshots_with(filter).await?, row)
             }
-            Self::Rm { ids } => for_each(&ids, async |id| client.delete_snapshot(id).await).await,
+            Self::Rm { ids } => {
+                format.each(&ids, async |id| client.delete_snapshot(id).await).await
+            }
         }
     }
 }
 
 fn row(snapshot: v1::Snapshot) -> [String; 7] {
-    let or_dash = |text: String| if text.is_empty() { "-".into() } else { text };
-    let added = snapshot.added_memory_bytes as f64 + snapshot.added_disk_bytes as f64;
-    let notes = [
-        snapshot.disk_only.then_some("disk-only"),
-        snapshot.node_local.then_some("node-local"),
-        snapshot.shared.then_some("shared"),
-    ];
     [
-        snapshot.id,
-        or_dash(if snapshot.name.is_empty() { snapshot.image } else { snapshot.name }),
-        or_dash(snapshot.sandbox_id),
+        snapshot.id.clone(),
+        name(&snapshot),
+        text::or_dash(&snapshot.sandbox_id),
         text::size(snapshot.resources),
-        format!("{:.1} MiB", added / f64::from(1 << 20)),
+        text::bytes(snapshot.added_memory_bytes.saturating_add(snapshot.added_disk_bytes)),
         text::when(snapshot.created_at),
-        notes.into_iter().flatten().collect::<Vec<_>>().join(" "),
+        notes(&snapshot),
     ]
 }
 
-#[derive(Args)]
-pub struct Import {
-    /// A tar, plain or gzipped, such as `docker export` writes, or an OCI layout's directory.
-    /// `-` is standard input
-    tar: PathBuf,
-    /// The template's name. An earlier import of this name is replaced
-    name: String,
-    /// The tar is an image, as `docker save` writes it or as an OCI layout
-    #[arg(long)]
-    image: bool,
-    /// Who runs commands unless they say [default: the image's user, or root]
-    #[arg(short, long)]
-    user: Option<String>,
-    /// Let every tenant start from it. Needs an administrator's key
-    #[arg(long)]
-    shared: bool,
-    #[command(flatten, next_help_heading = "Size (default: 1 CPU, 512 MiB, 8 GiB of disk)")]
-    size: Size,
+pub fn name(snapshot: &v1::Snapshot) -> String {
+    text::or_dash(if snapshot.name.is_empty() { &snapshot.image } else { &snapshot.name })
 }
 
-impl Import {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        let Self { tar, name, image, user, shared, size } = self;
-        let unreadable = || format!("cannot read {}", tar.display());
-        let source: Box<dyn AsyncRead + Unpin> = if tar.as_os_str() == "-" {
-            Box::new(io::stdin())
-        } else if tar.is_dir() {
-            Box::new(File::from_std(pack_layout(&tar).with_context(unreadable)?))
-        } else {
-            Box::new(File::open(&tar).await.with_context(unreadable)?)
+pub fn notes(snapshot: &v1::Snapshot) -> String {
+    let labels = text::labels(&snapshot.labels);
+    let notes = [
+        snapshot.disk_only.then_some("disk-only"),
+        snapshot.node_local.then_some("checkpoint"),
+        snapshot.shared.then_some("shared"),
+        (!labels.is_empty()).then_some(&labels),
+    ];
+    notes.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+#[derive(Args)]
+pub struct Capture {
+    sandbox: String,
+    /// Make it the template of this name
+    #[arg(long)]
+    name: Option<String>,
+    /// Keep the files and not the processes
+    #[arg(long)]
+    disk_only: bool,
+    /// A label to find it by
+    #[arg(short, long = "label", value_name = "NAME=VALUE", value_parser = pair)]
+    labels: Vec<Pair>,
+    /// A repeat with this key prints the same snapshot
+    #[arg(long, value_name = "KEY")]
+    idempotency_key: Option<String>,
+}
+
+impl Capture {
+    pub async fn run(self, client: &Client, format: Format, node_local: bool) -> Result<()> {
+        let request = v1::CreateSnapshotRequest {
+            name: self.name.unwrap_or_default(),
+            disk_only: self.disk_only,
+            node_local,
+            labels: self.labels.into_iter().collect(),
+            idempotency_key: self.idempotency_key.unwrap_or_default(),
+            ..<_>::default()
         };
-        let (user, resources) = (user.unwrap_or_default(), Some(size.into()));
-        let image_archive = image || tar.is_dir();
-        let options = v1::ImportOptions { name, user, shared, resources, image_archive };
-        match client.import(options, source).await {
-            Err(Error::Io(error)) => Err(error).with_context(unreadable),
-            imported => Ok(text::line(imported?.id)?),
-        }
+        let snapshot = client.sandbox(self.sandbox).snapshot_with(request).await?;
+        format.either(to_json(&snapshot), &snapshot.id)
     }
 }
 
-/// An OCI layout as a stream of tar. A failure cuts it short, which the server refuses.
-fn pack_layout(layout: &Path) -> Result<std::fs::File> {
-    ensure!(
-        layout.join("index.json").is_file(),
-        "a directory must be an OCI layout, with an index.json"
-    );
-    let ((reader, writer), layout) = (std::io::pipe()?, layout.to_owned());
-    thread::spawn(move || {
-        let mut tar = tar::Builder::new(writer);
-        tar.sparse(false);
-        if let Err(error) = tar.append_dir_all(".", &layout) {
-            text::note(format_args!("packing {}: {error}", layout.display()));
-        }
-    });
-    Ok(OwnedFd::from(reader).into())
+#[derive(Args)]
+pub struct Rollback {
+    sandbox: String,
+    /// An id or template name [default: the one that it last made, started from or was rolled back to]
+    snapshot: Option<String>,
+    #[command(flatten)]
+    queueing: Queueing,
+}
+
+impl Rollback {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
+        let sandbox = client.sandbox(self.sandbox);
+        let snapshot = match self.snapshot {
+            Some(snapshot) => snapshot,
+            None => sandbox.info().await?.snapshot_id,
+        };
+        let queueing = Some(self.queueing.into());
+        let request = v1::RollbackRequest { snapshot, queueing, ..<_>::default() };
+        let rollback = async { format.value(to_json(&sandbox.rollback_with(request).await?)) };
+        explaining_the_wait(client, format, rollback).await
+    }
+}
+
+#[derive(Args)]
+pub struct Promote {
+    checkpoint: String,
+    /// Make it the template of this name
+    #[arg(long)]
+    name: Option<String>,
+}
+
+impl Promote {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
+        let snapshot = client.promote(&self.checkpoint, self.name.as_deref()).await?;
+        format.either(to_json(&snapshot), &snapshot.id)
+    }
 }

@@ -4,7 +4,10 @@ use anyhow::Result;
 use clap::Subcommand;
 use coppice_client::{Client, templates::DEFAULT_TAG, v1};
 
-use crate::{arguments::for_each, text};
+use crate::{
+    output::{Format, to_json},
+    text,
+};
 
 #[derive(Subcommand)]
 pub enum Template {
@@ -39,24 +42,29 @@ pub enum Template {
 }
 
 impl Template {
-    pub async fn run(self, client: &Client) -> Result<()> {
+    pub async fn run(self, client: &Client, format: Format) -> Result<()> {
         match self {
             Self::Ls { quiet } => {
-                let rows = client.list_templates().await?.into_iter().map(row);
-                Ok(text::table(
-                    quiet,
-                    ["NAME", "TAGS", "SIZE", "LAST BUILD", "UPDATED", "NOTES"],
-                    rows,
-                )?)
+                let heading = ["NAME", "TAGS", "SIZE", "LAST BUILD", "UPDATED", "NOTES"];
+                format.table(quiet, heading, client.list_templates().await?, row)
             }
             Self::Builds { name, quiet } => {
                 let template = client.get_template(&name).await?;
-                let rows = template.builds.iter().map(|build| build_row(&template, build));
-                Ok(text::table(quiet, ["ID", "STATE", "TAGS", "SIZE", "CREATED", "FAILURE"], rows)?)
+                let heading = ["ID", "STATE", "TAGS", "SIZE", "CREATED", "FAILURE"];
+                format
+                    .table(quiet, heading, template.builds.clone(), |it| build_row(&template, &it))
             }
-            Self::Tag { target, tags } => Ok(text::line(client.tag(&target, &tags).await?.id)?),
-            Self::Rm { names } => for_each(&names, async |name| remove(client, name).await).await,
-            Self::Prune => Ok(client.clear_build_cache().await?),
+            Self::Tag { target, tags } => {
+                let build = client.tag(&target, &tags).await?;
+                format.either(to_json(&build), &build.id)
+            }
+            Self::Rm { names } => {
+                format.each(&names, async |name| remove(client, name).await).await
+            }
+            Self::Prune => {
+                client.clear_build_cache().await?;
+                format.value(serde_json::json!({}))
+            }
         }
     }
 }
@@ -94,7 +102,7 @@ fn build_row(template: &v1::Template, build: &v1::Build) -> [String; 6] {
 }
 
 fn state(build: &v1::Build) -> String {
-    build.state().as_str_name().trim_start_matches("BUILD_STATE_").to_lowercase()
+    text::variant(build.state().as_str_name(), "BUILD_STATE_")
 }
 
 fn size(build: &v1::Build) -> String {
@@ -102,6 +110,5 @@ fn size(build: &v1::Build) -> String {
 }
 
 fn joined<'a>(tags: impl Iterator<Item = &'a str>) -> String {
-    let joined = tags.collect::<Vec<_>>().join(",");
-    if joined.is_empty() { "-".into() } else { joined }
+    text::or_dash(tags.collect::<Vec<_>>().join(","))
 }

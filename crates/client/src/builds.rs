@@ -2,7 +2,11 @@
 
 use tokio::io::AsyncRead;
 
-use crate::{Client, Result, retry, upload, v1};
+use crate::{
+    Client, Reason, Result, paging,
+    retry::{Repeat, rpc},
+    upload, v1,
+};
 
 /// A build on the server. It goes on when this is dropped.
 #[derive(Clone, Debug)]
@@ -15,7 +19,7 @@ impl Client {
     /// The build waits for its uploads and then for [`Build::start`].
     pub async fn create_build(&self, request: v1::CreateBuildRequest) -> Result<Build> {
         let name = request.name.clone();
-        let build = self.raw().templates().create_build(request).await?.into_inner();
+        let build = self.call_as(Repeat::NoEffect, rpc!(templates.create_build), request).await?;
         Ok(self.build(&name, &build.id))
     }
 
@@ -32,50 +36,46 @@ impl Client {
         size: u64,
         tar: impl AsyncRead + Unpin,
     ) -> Result<()> {
-        let mut templates = self.raw().templates();
-        if templates.find_upload(v1::UploadRef { key: key.into() }).await?.get_ref().present {
+        if self.call(rpc!(templates.find_upload), v1::UploadRef { key: key.into() }).await?.present
+        {
             return Ok(());
         }
         let message = |data, _last| v1::UploadRequest { key: key.into(), size, data };
-        upload::send(tar, message, |messages| templates.upload(messages)).await.map(drop)
+        upload::send(self, tar, message, rpc!(templates.upload)).await.map(drop)
     }
 
     pub async fn get_template(&self, name: &str) -> Result<v1::Template> {
-        Ok(self.raw().templates().get(v1::TemplateRef { name: name.into() }).await?.into_inner())
+        self.call(rpc!(templates.get), v1::TemplateRef { name: name.into() }).await
     }
 
     /// Every template that this tenant can use, newest first.
     pub async fn list_templates(&self) -> Result<Vec<v1::Template>> {
-        let (mut request, mut templates) = (v1::ListTemplatesRequest::default(), Vec::new());
-        loop {
-            let page = self.raw().templates().list(request.clone()).await?.into_inner();
-            templates.extend(page.templates);
-            if page.next_page_token.is_empty() {
-                return Ok(templates);
-            }
-            request.page_token = page.next_page_token;
-        }
+        paging::all(|page_token| async {
+            let request = v1::ListTemplatesRequest { page_token, ..<_>::default() };
+            let page = self.call(rpc!(templates.list), request).await?;
+            Ok((page.templates, page.next_page_token))
+        })
+        .await
     }
 
     pub async fn delete_template(&self, name: &str) -> Result<()> {
-        self.raw().templates().delete(v1::TemplateRef { name: name.into() }).await?;
-        Ok(())
+        let request = v1::TemplateRef { name: name.into() };
+        self.remove(rpc!(templates.delete), request, Reason::SnapshotNotFound).await
     }
 
     /// `target` is `name`, `name:tag` or `name:<build id>`.
     pub async fn tag(&self, target: &str, tags: &[impl AsRef<str>]) -> Result<v1::Build> {
         let request = v1::TagRequest { target: target.into(), tags: owned(tags) };
-        Ok(self.raw().templates().tag(request).await?.into_inner())
+        self.call(rpc!(templates.tag), request).await
     }
 
     pub async fn untag(&self, name: &str, tags: &[impl AsRef<str>]) -> Result<v1::Template> {
         let request = v1::UntagRequest { name: name.into(), tags: owned(tags) };
-        Ok(self.raw().templates().untag(request).await?.into_inner())
+        self.call(rpc!(templates.untag), request).await
     }
 
     pub async fn clear_build_cache(&self) -> Result<()> {
-        self.raw().templates().clear_cache(v1::ClearCacheRequest {}).await?;
-        Ok(())
+        self.call(rpc!(templates.clear_cache), v1::ClearCacheRequest {}).await.map(drop)
     }
 }
 
@@ -86,8 +86,8 @@ impl Build {
 
     pub async fn start(&self, recipe: v1::Recipe) -> Result<()> {
         let (build, recipe) = (Some(self.reference.clone()), Some(recipe));
-        self.client.raw().templates().start_build(v1::StartBuildRequest { build, recipe }).await?;
-        Ok(())
+        let request = v1::StartBuildRequest { build, recipe };
+        self.client.call_as(Repeat::NoEffect, rpc!(templates.start_build), request).await.map(drop)
     }
 
     /// Passes on the whole log, and returns once the build is ready. Its failure is the error.
@@ -95,9 +95,8 @@ impl Build {
         let build = Some(self.reference.clone());
         let mut request = v1::ReadBuildRequest { build, log_offset: 0, wait: true };
         loop {
-            let next =
-                || async { Ok(self.client.raw().templates().read_build(request.clone()).await?) };
-            let v1::ReadBuildResponse { build, entries } = retry::repeat(next).await?.into_inner();
+            let v1::ReadBuildResponse { build, entries } =
+                self.client.call(rpc!(templates.read_build), request.clone()).await?;
             if let Some(mut build) = build.filter(|it| it.is_finished() && entries.is_empty()) {
                 return build
                     .failure
@@ -110,7 +109,7 @@ impl Build {
     }
 
     pub async fn cancel(&self) -> Result<v1::Build> {
-        Ok(self.client.raw().templates().cancel_build(self.reference.clone()).await?.into_inner())
+        self.client.call(rpc!(templates.cancel_build), self.reference.clone()).await
     }
 }
 

@@ -63,6 +63,13 @@ impl Command {
         self
     }
 
+    /// Keeps only the first and last bytes of stdout, and of stderr; each figure is at most 4 MiB.
+    /// The exit tells how much there was.
+    pub fn cap(mut self, head_bytes: u32, tail_bytes: u32) -> Self {
+        self.0.cap = Some(v1::OutputCap { head_bytes, tail_bytes });
+        self
+    }
+
     /// Runs it on a terminal. All output is then stdout, and stdin stays open.
     pub fn terminal(mut self, columns: u32, rows: u32) -> Self {
         self.0.terminal = Some(v1::TerminalSize { columns, rows });
@@ -93,9 +100,10 @@ impl From<v1::ExecRequest> for Command {
 pub struct Output {
     pub stdout: Bytes,
     pub stderr: Bytes,
+    /// The outcome and code, peak memory, and how many bytes each stream had in all.
     pub exit: v1::Exit,
-    /// Bytes missing from `stdout` and `stderr`: those that the sandbox no longer kept, and those
-    /// past [`Self::LIMIT`].
+    /// Bytes missing from `stdout` and `stderr`: those that [`Command::cap`] left out, those that
+    /// the sandbox no longer kept, and those past [`Self::LIMIT`].
     pub skipped: u64,
 }
 
@@ -105,6 +113,16 @@ impl Output {
 
     pub fn success(&self) -> bool {
         self.exit.outcome() == v1::Outcome::Exited && self.exit.code == 0
+    }
+
+    /// Without the time spent paused.
+    pub fn run_time(&self) -> Duration {
+        time::duration(self.exit.run_time.unwrap_or_default())
+    }
+
+    /// How long it waited for its sandbox to wake.
+    pub fn queued(&self) -> Duration {
+        time::duration(self.exit.queued.unwrap_or_default())
     }
 
     /// Invalid UTF-8 is replaced.

@@ -10,13 +10,19 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// Coppice answered with an error.
     #[error("{message} ({})", reason.name())]
-    Server { reason: Reason, message: String, retryable: bool },
+    Server { reason: Reason, message: String, retryable: bool, started: Started },
     /// No connection could be made, so the call had no effect.
     #[error("cannot reach the server: {0}")]
     Unreachable(String),
     /// The connection broke. The call may have had an effect.
     #[error("lost the connection to the server: {0}")]
     Interrupted(String),
+    /// The connection broke after a command had started. [`crate::Sandbox::attach`] finds it again.
+    #[error("lost the connection to the server while command {command_id} ran: {cause}")]
+    Detached { command_id: String, cause: String },
+    /// A download was too large, or tried to write outside its destination.
+    #[error("refused the sandbox's archive: {0}")]
+    Archive(String),
     /// The exchange did not follow `coppice.v1`.
     #[error("unexpected reply from the server: {0}")]
     Protocol(String),
@@ -26,6 +32,14 @@ pub enum Error {
     /// The caller's own reader or writer failed.
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+/// Whether the command of a failed call began to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Started {
+    Yes,
+    No,
+    Unknown,
 }
 
 impl Error {
@@ -42,6 +56,46 @@ impl Error {
         matches!(self, Self::Server { retryable: true, .. } | Self::Unreachable(_))
     }
 
+    /// For an error of [`crate::Sandbox::exec`], [`crate::Sandbox::spawn`] or an execution.
+    pub fn started(&self) -> Started {
+        match self {
+            Self::Server { started, .. } => *started,
+            Self::Detached { .. } => Started::Yes,
+            Self::Unreachable(_) | Self::Settings(_) => Started::No,
+            _ => Started::Unknown,
+        }
+    }
+
+    /// This attempt's error, as that of a call whose earlier attempt may have had an effect.
+    pub(crate) fn in_doubt(self) -> Self {
+        match self {
+            Self::Unreachable(cause) => Self::Interrupted(cause),
+            Self::Server { reason, message, started, .. } => {
+                let started = if started == Started::Yes { started } else { Started::Unknown };
+                Self::Server { reason, message, retryable: false, started }
+            }
+            other => other,
+        }
+    }
+
+    pub(crate) fn after_start(self, command_id: &str) -> Self {
+        match self {
+            Self::Unreachable(cause) | Self::Interrupted(cause) => {
+                Self::Detached { command_id: command_id.into(), cause }
+            }
+            Self::Server { reason, message, .. } => {
+                Self::Server { reason, message, retryable: false, started: Started::Yes }
+            }
+            other => other,
+        }
+    }
+
+    fn server(reason: &str, message: String, retryable: bool, started: Started) -> Self {
+        // A newer server may give a reason that this client has not heard of.
+        let reason = Reason::from_name(reason).unwrap_or(Reason::Unspecified);
+        Self::Server { reason, message, retryable, started }
+    }
+
     pub(crate) fn missing(what: &str) -> Self {
         Self::Protocol(format!("it has no {what}"))
     }
@@ -49,9 +103,7 @@ impl Error {
 
 impl From<Failure> for Error {
     fn from(Failure { reason, message, retryable }: Failure) -> Self {
-        // A newer server may give a reason that this client has not heard of.
-        let reason = Reason::from_name(&reason).unwrap_or(Reason::Unspecified);
-        Self::Server { reason, message, retryable }
+        Self::server(&reason, message, retryable, Started::Unknown)
     }
 }
 
@@ -61,7 +113,12 @@ impl From<Status> for Error {
         let message = status.message().to_owned();
         if let Some(reason) = trailer("coppice-reason") {
             let retryable = trailer("coppice-retryable") == Some("true");
-            return Failure { reason: reason.into(), message, retryable }.into();
+            let started = match trailer("coppice-started") {
+                Some("true") => Started::Yes,
+                Some("false") => Started::No,
+                _ => Started::Unknown,
+            };
+            return Self::server(reason, message, retryable, started);
         }
         let causes = || iter::successors(status.source(), |&error| error.source());
         match causes().last() {

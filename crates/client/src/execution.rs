@@ -3,12 +3,12 @@
 use std::mem;
 
 use bytes::Bytes;
-use coppice_proto::{CHUNK_BYTES, ids};
+use coppice_proto::CHUNK_BYTES;
 use tonic::Streaming;
 
 use crate::{
     Command, Error, Output, Result, Sandbox, Stdin,
-    retry::{self, Backoff},
+    retry::{Backoff, Repeat, rpc},
     v1::{self, command_event::Event as Wire},
 };
 
@@ -29,6 +29,7 @@ pub struct Execution {
     initial_stdin: u64,
     events: Option<Streaming<v1::CommandEvent>>,
     backoff: Backoff,
+    started: bool,
     exit: Option<v1::Exit>,
 }
 
@@ -42,7 +43,7 @@ impl Sandbox {
         let input = mem::take(&mut request.stdin);
         let keep_open = mem::replace(&mut request.keep_stdin_open, true);
         let execution = self.spawn(request).await?;
-        let mut stdin = execution.stdin();
+        let (mut stdin, id) = (execution.stdin(), execution.id().to_owned());
         let feed = async {
             if stdin.copy_from(&input[..]).await? && !keep_open {
                 stdin.close().await?;
@@ -51,7 +52,7 @@ impl Sandbox {
         };
         tokio::select! {
             output = execution.output() => output,
-            Err(error) = feed => Err(error),
+            Err(error) = feed => Err(Error::after_start(error, &id)),
         }
     }
 
@@ -60,19 +61,21 @@ impl Sandbox {
     pub async fn spawn(&self, command: impl Into<Command>) -> Result<Execution> {
         let Command(mut request) = command.into();
         request.sandbox_id = self.id.clone();
-        if request.command_id.is_empty() {
-            request.command_id = ids::random();
-        }
-        let events = retry::repeat(|| async {
-            let mut events = self.client.raw().commands().exec(request.clone()).await?.into_inner();
-            match receive(&mut events).await? {
-                Some(Wire::Started(_)) => Ok(events),
-                _ => Err(Error::missing("`started` event")),
-            }
-        })
-        .await?;
+        let repeat = Repeat::keyed(&mut request.command_id);
+        let events = self
+            .client
+            .retry(repeat, || async {
+                let mut events =
+                    self.client.raw().commands().exec(request.clone()).await?.into_inner();
+                match receive(&mut events).await? {
+                    Some(Wire::Started(_)) => Ok(events),
+                    _ => Err(Error::missing("`started` event")),
+                }
+            })
+            .await?;
         Ok(Execution {
             events: Some(events),
+            started: true,
             initial_stdin: request.stdin.len() as u64,
             ..self.attach(&request.command_id)
         })
@@ -90,7 +93,8 @@ impl Sandbox {
             },
             initial_stdin: 0,
             events: None,
-            backoff: Backoff::default(),
+            backoff: self.client.backoff(Repeat::Safe),
+            started: false,
             exit: None,
         }
     }
@@ -99,8 +103,22 @@ impl Sandbox {
     pub async fn signal(&self, command_id: &str, signal: i32) -> Result<()> {
         let request =
             v1::KillRequest { sandbox_id: self.id.clone(), command_id: command_id.into(), signal };
-        self.client.raw().commands().kill(request).await?;
-        Ok(())
+        // A program may act on each signal that it can catch.
+        let repeat = if signal == 0 { Repeat::Safe } else { Repeat::Unsent };
+        self.client.call_as(repeat, rpc!(commands.kill), request).await.map(drop)
+    }
+
+    /// Tells a command on a terminal its new size.
+    pub async fn resize(&self, command_id: &str, columns: u32, rows: u32) -> Result<()> {
+        let (sandbox_id, size) = (self.id.clone(), Some(v1::TerminalSize { columns, rows }));
+        let request = v1::ResizeRequest { sandbox_id, command_id: command_id.into(), size };
+        self.client.call(rpc!(commands.resize), request).await.map(drop)
+    }
+
+    /// Running commands, and the finished ones still kept, oldest first.
+    pub async fn commands(&self) -> Result<Vec<v1::Command>> {
+        let request = v1::ListCommandsRequest { sandbox_id: self.id.clone() };
+        Ok(self.client.call(rpc!(commands.list), request).await?.commands)
     }
 }
 
@@ -117,11 +135,11 @@ impl Execution {
     /// Kills the whole process tree. The output so far and the exit can still be read.
     pub fn kill(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         let (sandbox, id) = (self.sandbox.clone(), self.id().to_owned());
-        async move { retry::repeat(|| sandbox.signal(&id, 0)).await }
+        async move { sandbox.signal(&id, 0).await }
     }
 
-    /// The next output, or the exit, which is then repeated. Reattaches for up to 30 seconds if
-    /// the connection drops. After an error such as `SANDBOX_PAUSED`, or after being cancelled,
+    /// The next output, or the exit, which is then repeated. Reattaches if the connection drops.
+    /// After an error such as `SANDBOX_PAUSED`, or after being cancelled,
     /// another call carries on where this one stopped.
     pub async fn next(&mut self) -> Result<Event> {
         loop {
@@ -139,11 +157,17 @@ impl Execution {
                     return Ok(Event::Stderr(output));
                 }
                 Ok(Some(Wire::Exit(exit))) => self.exit = Some(exit),
-                Ok(Some(Wire::Started(_))) => self.backoff = Backoff::default(),
+                Ok(Some(Wire::Started(_))) => {
+                    self.started = true;
+                    self.backoff.progress();
+                }
                 Ok(None) => {}
                 Err(error) => {
                     self.events = None;
-                    self.backoff.after(error).await?;
+                    match self.backoff.after(error).await {
+                        Err(error) if self.started => return Err(error.after_start(self.id())),
+                        waited => waited?,
+                    }
                 }
             }
         }

@@ -4,7 +4,7 @@ use std::{env, fs, io, path::PathBuf};
 
 use docker_credential::{CredentialRetrievalError as Lookup, DockerCredential};
 
-use crate::{Client, Error, Result, Sandbox, v1};
+use crate::{Client, Error, Result, Sandbox, retry::Repeat, v1};
 
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 
@@ -62,6 +62,20 @@ impl Client {
         request: v1::PullRequest,
         mut progress: impl FnMut(v1::PullProgress),
     ) -> Result<v1::Snapshot> {
+        let mut backoff = self.backoff(Repeat::Safe);
+        loop {
+            match self.pull_once(request.clone(), &mut progress).await {
+                Err(error) => backoff.after(error).await?,
+                pulled => return pulled,
+            }
+        }
+    }
+
+    async fn pull_once(
+        &self,
+        request: v1::PullRequest,
+        mut progress: impl FnMut(v1::PullProgress),
+    ) -> Result<v1::Snapshot> {
         let mut events = self.raw().snapshots().pull(request).await?.into_inner();
         while let Some(v1::PullEvent { event }) = events.message().await? {
             match event {
@@ -70,7 +84,7 @@ impl Client {
                 None => {}
             }
         }
-        Err(Error::from(crate::Reason::Internal.error("the pull ended with no result")))
+        Err(Error::Interrupted("the pull ended with no result".into()))
     }
 }
 

@@ -1,50 +1,44 @@
-//! The Rust client of `coppice.v1`.
-//!
-//! ```no_run
-//! use coppice_client::{Client, Command};
-//! use futures::TryStreamExt;
-//!
-//! # async fn rollout() -> coppice_client::Result<()> {
-//! let client = Client::from_env().await?;
-//! let parent = client.create("base").await?;
-//! parent.write_file("task.py", "print(6 * 7)").await?;
-//!
-//! let mut children = parent.fork(16).await?;
-//! while let Some(child) = children.try_next().await? {
-//!     let output = child.exec(Command::argv(["python", "task.py"])).await?;
-//!     assert_eq!(output.stdout_text(), "42\n");
-//!     child.delete().await?;
-//! }
-//! parent.delete().await
-//! # }
-//! ```
-//!
-//! [`Client::raw`] reaches every call and field that has no method here.
+#![doc = include_str!("../../../docs/rust.md")]
 
 mod admin;
+mod archives;
 mod builds;
 mod client;
 mod command;
 mod error;
+mod events;
 mod execution;
 mod files;
+mod gateways;
 mod images;
+mod lease;
+mod options;
+mod paging;
+mod raw;
 mod retry;
 mod sandbox;
 mod settings;
 mod snapshots;
+mod start;
 mod stdin;
 mod tunnel;
+mod unpack;
 mod upload;
 
 pub use builds::Build;
-pub use client::{Client, Raw};
+pub use client::Client;
 pub use command::{Command, Output};
-pub use coppice_proto::{Reason, templates, time, v1, variables};
-pub use error::{Error, Result};
+pub use coppice_proto::{PUBLIC_DESCRIPTORS, Reason, templates, time, v1, variables};
+pub use error::{Error, Result, Started};
+pub use events::Events;
 pub use execution::{Event, Execution};
 pub use images::image;
-pub use sandbox::{Children, Sandbox};
+pub use lease::Lease;
+pub use options::Options;
+pub use raw::Raw;
+pub use sandbox::Sandbox;
 pub use settings::{ClientEnv, Settings};
+pub use start::Children;
 pub use stdin::Stdin;
 pub use tunnel::Tunnel;
+pub use unpack::Unpacking;

@@ -11,24 +11,36 @@ use crate::{Error, Result};
 
 const URL: &str = "COPPICE_URL";
 const API_KEY: &str = "COPPICE_API_KEY";
+const CA_FILE: &str = "COPPICE_CA_FILE";
 const DATA_DIR: &str = "COPPICE_DATA_DIR";
 const DEFAULT_DATA_DIR: &str = "/var/lib/coppice";
 const LARGEST_FILE: usize = 64 << 10;
 
 /// Not `Debug`, because it holds a secret.
+#[derive(Clone)]
 pub struct Settings {
+    /// `http://HOST:PORT` or `https://HOST:PORT`, or several with commas between.
     pub url: String,
     pub api_key: String,
+    /// The only certificates to trust, as PEM. `None`: the system's.
+    pub ca_file: Option<PathBuf>,
 }
 
 impl Settings {
+    pub fn new(url: impl Into<String>, api_key: impl Into<String>) -> Self {
+        Self { url: url.into(), api_key: api_key.into(), ca_file: None }
+    }
+
     /// Takes `COPPICE_URL` and `COPPICE_API_KEY` from the environment, and what is missing there
     /// from the local server's [`ClientEnv`]. That file's key goes only to that file's URL.
+    /// `COPPICE_CA_FILE` names a private CA.
     pub fn from_env() -> Result<Self> {
         let variable = |name| {
             env::var(name).ok().map(|value| value.trim().to_owned()).filter(|set| !set.is_empty())
         };
-        Self::resolve(variable(URL), variable(API_KEY), || ClientEnv::read(&ClientEnv::path()))
+        let local = || ClientEnv::read(&ClientEnv::path());
+        let found = Self::resolve(variable(URL), variable(API_KEY), local)?;
+        Ok(Self { ca_file: variable(CA_FILE).map(PathBuf::from).or(found.ca_file), ..found })
     }
 
     fn resolve(
@@ -38,8 +50,8 @@ impl Settings {
     ) -> Result<Self> {
         let same = |a: &str, b: &str| a.trim_end_matches('/') == b.trim_end_matches('/');
         match (url, api_key) {
-            (Some(url), Some(api_key)) => Ok(Self { url, api_key }),
-            (None, Some(api_key)) => Ok(Self { url: local()?.require(URL)?, api_key }),
+            (Some(url), Some(api_key)) => Ok(Self::new(url, api_key)),
+            (None, Some(api_key)) => local()?.settings_with(api_key),
             (None, None) => local()?.settings(),
             (Some(url), None) => match local().and_then(|local| local.settings()) {
                 Ok(local) if same(&local.url, &url) => Ok(local),
@@ -51,7 +63,7 @@ impl Settings {
     }
 }
 
-/// The `client.env` file that `coppiced` writes for clients on its machine.
+/// A file of settings, such as the `client.env` that `coppiced` writes for clients on its machine.
 pub struct ClientEnv {
     path: PathBuf,
     variables: Vec<(String, String)>,
@@ -77,7 +89,12 @@ impl ClientEnv {
     }
 
     pub fn settings(&self) -> Result<Settings> {
-        Ok(Settings { url: self.require(URL)?, api_key: self.require(API_KEY)? })
+        self.settings_with(self.require(API_KEY)?)
+    }
+
+    fn settings_with(&self, api_key: String) -> Result<Settings> {
+        let ca_file = self.require(CA_FILE).ok().map(|name| self.path.with_file_name(name));
+        Ok(Settings { url: self.require(URL)?, api_key, ca_file })
     }
 
     fn require(&self, name: &str) -> Result<String> {
@@ -87,7 +104,8 @@ impl ClientEnv {
         }
     }
 
-    fn parse(path: &Path, text: &str) -> Result<Self> {
+    /// `path` is where `text` came from. A relative `COPPICE_CA_FILE` starts beside it.
+    pub fn parse(path: &Path, text: &str) -> Result<Self> {
         let problem = |what: String| Error::Settings(format!("{}: {what}", path.display()));
         if text.len() > LARGEST_FILE {
             return Err(problem(format!("larger than {} KiB", LARGEST_FILE >> 10)));

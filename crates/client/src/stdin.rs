@@ -2,7 +2,7 @@ use bytes::Bytes;
 use coppice_proto::CHUNK_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::{Reason, Result, Sandbox, retry, v1};
+use crate::{Reason, Result, Sandbox, retry::rpc, v1};
 
 /// A command's input. Writes go by offset, so a repeat after a dropped connection adds nothing.
 #[derive(Debug)]
@@ -50,6 +50,7 @@ impl Stdin {
     }
 
     async fn send(&mut self, data: Bytes, close: bool) -> Result<()> {
+        let length = data.len() as u64;
         let request = v1::WriteStdinRequest {
             sandbox_id: self.sandbox.id.clone(),
             command_id: self.command_id.clone(),
@@ -57,10 +58,8 @@ impl Stdin {
             data,
             close,
         };
-        let client = &self.sandbox.client;
-        retry::repeat(|| async { Ok(client.raw().commands().write_stdin(request.clone()).await?) })
-            .await?;
-        self.offset += request.data.len() as u64;
+        self.sandbox.client.call(rpc!(commands.write_stdin), request).await?;
+        self.offset += length;
         Ok(())
     }
 }

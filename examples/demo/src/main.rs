@@ -57,8 +57,12 @@ async fn rollout(client: &Client, labels: Labels) -> Result<&'static str> {
 
     let children: Vec<Sandbox> = step("fork it into 16 children", async {
         let source = Some(v1::fork_request::Source::SandboxId(parent.id().into()));
-        let fork =
-            v1::ForkRequest { source, count: CANDIDATES.len() as u32, options: Some(options) };
+        let fork = v1::ForkRequest {
+            source,
+            count: CANDIDATES.len() as u32,
+            options: Some(options),
+            ..<_>::default()
+        };
         client.fork(fork).await?.try_collect().await
     })
     .await?;

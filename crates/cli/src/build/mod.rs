@@ -12,11 +12,13 @@ use std::{fs, io, path::PathBuf};
 
 use anyhow::{Context as _, Result, bail};
 use clap::Args;
-use coppice_client::{Client, v1};
+use coppice_client::v1;
 
 use self::{context::Context, plan::Plan};
 use crate::{
     arguments::{Pair, Size, variable},
+    output::{Format, to_json},
+    profiles::Choice,
     text,
 };
 
@@ -51,17 +53,19 @@ pub struct Build {
 }
 
 impl Build {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, server: &Choice, format: Format) -> Result<()> {
         let Plan { mut recipe, uploads, remarks } = self.plan()?;
         remarks.iter().for_each(text::note);
-        if self.dry_run {
+        if self.dry_run && format.json {
+            return format.value(to_json(&recipe));
+        } else if self.dry_run {
             return Ok(format!("{recipe:#?}").lines().try_for_each(text::line)?);
         }
         if let Some(v1::recipe::Source::Image(image)) = &mut recipe.source {
             *image = coppice_client::image(&image.reference)?;
         }
         let (name, tags) = name_and_tags(&self.tags)?;
-        let client = Client::from_env().await?;
+        let client = server.connect().await?;
         let resources = Some(self.size.into());
         let request =
             v1::CreateBuildRequest { name: name.clone(), tags, resources, ..<_>::default() };
@@ -78,13 +82,19 @@ impl Build {
             outcome = work => outcome.map_err(anyhow::Error::from),
             _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
         };
-        if let Err(error) = outcome {
-            let _ = build.cancel().await;
-            let message = format!("{error:#}");
-            message.lines().skip(1).for_each(|line| text::note(format_args!("> {line}")));
-            bail!("{}", message.lines().next().unwrap_or_default());
-        }
-        Ok(text::line(format_args!("{name}:{}", build.id()))?)
+        let built = match outcome {
+            Ok(built) => built,
+            Err(error) => {
+                let _ = build.cancel().await;
+                if format.json {
+                    return Err(error);
+                }
+                let message = format!("{error:#}");
+                message.lines().skip(1).for_each(|line| text::note(format_args!("> {line}")));
+                bail!("{}", message.lines().next().unwrap_or_default());
+            }
+        };
+        format.either(to_json(&built), format_args!("{name}:{}", build.id()))
     }
 
     fn plan(&self) -> Result<Plan> {
