@@ -13,35 +13,31 @@ use tonic::Result;
 
 use super::lookup::{is_import, resolve};
 
-/// Only a pending or node-local record may be new. A durable one completes a record that still
-/// names its layers: otherwise those may have been collected, and a deleted snapshot would return.
+/// Completes a record that its node has written. That record must still name the layers: otherwise
+/// they may have been collected, and a deleted snapshot would return.
 pub async fn publish(view: View, record: &SnapshotRecord) -> Result<(Transaction, ())> {
     let (id, key) = (record.id(), keys::snapshot(record.id()));
-    let found = view.get(&key).await?;
-    let mut plan = Transaction::new().when(Guard::unchanged(&key, found.as_ref()));
-    let is_first = record.pending || is_node_local(record);
-    let same = found.as_ref().map(|it| &it.value).filter(|it| layers(it) == layers(record));
-    if let Some(usable) = same.filter(|it| !it.pending) {
-        if is_first || !is_node_local(usable) {
-            return Ok((Transaction::new(), ()));
-        }
-        // Its name may have moved since the node read it.
-        let mut stored = usable.clone();
-        stored.snapshot.get_or_insert_default().node_local = false;
-        return Ok((under_lease(&view, plan, &stored).await?.put(&key, &stored), ()));
-    }
-    if found.as_ref().is_some_and(|it| same.is_none() && !(is_first && it.value.pending)) {
-        return Err(Reason::Unavailable.error(format!("another call has made snapshot {id}")));
-    }
-    plan = under_lease(&view, plan, record).await?.put(&key, record);
-    if found.is_none() && !is_first {
+    let Some(Stored { value: mut found, revision }) = view.get(&key).await? else {
+        let _ = under_lease(&view, Transaction::new(), record).await?;
         let message = format!("snapshot {id} was deleted while it was being stored");
         return Err(Reason::SnapshotNotFound.error(message));
+    };
+    if layers(&found) != layers(record) {
+        return Err(Reason::Unavailable.error(format!("another call has made snapshot {id}")));
     }
-    if !record.pending {
+    let mut plan = Transaction::new().when(Guard::at(&key, Some(revision)));
+    if record.pending {
+        return Err(Reason::InvalidArgument.error("a pending snapshot cannot be published"));
+    } else if found.pending {
+        found = record.clone();
         plan = take_name(&view, plan, record).await?;
+    } else if is_node_local(&found) && !is_node_local(record) {
+        // Nothing else is taken over: its name may have moved since the node read it.
+        found.snapshot.get_or_insert_default().node_local = false;
+    } else {
+        return Ok((Transaction::new(), ()));
     }
-    Ok((plan, ()))
+    Ok((under_lease(&view, plan, &found).await?.put(&key, &found), ()))
 }
 
 pub async fn keep(

@@ -13,34 +13,33 @@ async fn listed(snapshotd: &Snapshotd, filter: ListSnapshotsRequest) -> Vec<Stri
     found.iter().map(|it| format!("{}:{}", it.id, it.name)).collect()
 }
 
+/// As a node does.
+async fn claim(world: &World, record: &SnapshotRecord) {
+    let pending = SnapshotRecord { pending: true, ..record.clone() };
+    world.commit(Transaction::new().put(&keys::snapshot(record.id()), &pending)).await;
+}
+
 pub async fn nothing_deleted_or_unleased_is_published(world: World) {
     let (snapshotd, [one, other]) = (world.snapshotd().await, layers());
     let mut catalog = snapshotd.catalog();
     let durable = record("a", &[one], |it| it.name = "app".into());
-    let pending = SnapshotRecord { pending: true, ..durable.clone() };
-    let rival = record("a", &[other], |_| {});
-    assert_fails(catalog.publish(durable.clone()).await, Reason::SnapshotNotFound);
-    catalog.publish(pending.clone()).await.unwrap();
+    claim(&world, &durable).await;
     assert_fails(catalog.resolve(query("a")).await, Reason::SnapshotNotFound);
-    assert_fails(catalog.publish(rival.clone()).await, Reason::Unavailable);
-    for repeat in [&durable, &pending, &durable] {
-        catalog.publish(repeat.clone()).await.unwrap();
+    assert_fails(catalog.publish(record("a", &[other], |_| {})).await, Reason::Unavailable);
+    for _ in 0..2 {
+        catalog.publish(durable.clone()).await.unwrap();
         assert_eq!(catalog.resolve(query("app")).await.unwrap().into_inner(), durable);
     }
-    assert_fails(
-        catalog.publish(SnapshotRecord { pending: true, ..rival }).await,
-        Reason::Unavailable,
-    );
     catalog.delete(query("app")).await.unwrap();
     assert_fails(catalog.publish(durable).await, Reason::SnapshotNotFound);
 
-    let leased = record("b", &[], |it| (it.node_local, it.lease_id) = (true, "gone".into()));
+    let leased = record("b", &[], |it| it.lease_id = "gone".into());
+    claim(&world, &leased).await;
     assert_fails(catalog.publish(leased).await, Reason::LeaseNotFound);
-    let point = record("c", &[], |it| it.node_local = true);
-    catalog
-        .publish(SnapshotRecord { fork_point: Some(ForkPoint::default()), ..point })
-        .await
-        .unwrap();
+    let point =
+        SnapshotRecord { fork_point: Some(ForkPoint::default()), ..record("c", &[], |_| {}) };
+    claim(&world, &point).await;
+    catalog.publish(point).await.unwrap();
     assert_fails(catalog.resolve(query("c")).await, Reason::SnapshotNotFound);
     assert_fails(catalog.delete(query("c")).await, Reason::SnapshotNotFound);
     assert_eq!(listed(&snapshotd, <_>::default()).await, [""; 0]);
@@ -59,6 +58,7 @@ pub async fn a_kept_checkpoint_leaves_its_lease_and_takes_its_name(world: World)
         other.catalog().keep(KeepRequest { snapshot: Some(query(id)), name: name.into() }).await
     };
     for id in ["a", "b"] {
+        claim(&world, &checkpoint(id, true)).await;
         snapshotd.catalog().publish(checkpoint(id, true)).await.unwrap();
         assert_fails(keep(id, "").await, Reason::InvalidArgument);
         snapshotd.catalog().publish(checkpoint(id, false)).await.unwrap();
