@@ -23,15 +23,7 @@ impl Page<'_> {
         mut entries: Vec<T>,
         time_and_id: impl Fn(&T) -> (Option<Timestamp>, &str),
     ) -> tonic::Result<(Vec<T>, String)> {
-        let size = match self.size {
-            0 => DEFAULT_SIZE,
-            size @ ..=MAX_SIZE => size as usize,
-            _ => {
-                return Err(
-                    Reason::InvalidArgument.error(format!("a page holds at most {MAX_SIZE}"))
-                );
-            }
-        };
+        let size = self.most()?;
         let position = |entry: &T| {
             let (time, id) = time_and_id(entry);
             let time = time.unwrap_or_default();
@@ -55,6 +47,21 @@ impl Page<'_> {
         entries.truncate(count);
         let (nanos, id) = position(&entries[count - 1]);
         Ok((entries, format!("{id}.{nanos}")))
+    }
+
+    /// How many entries the page can hold.
+    pub fn most(&self) -> tonic::Result<usize> {
+        match self.size {
+            0 => Ok(DEFAULT_SIZE),
+            size @ ..=MAX_SIZE => Ok(size as usize),
+            _ => Err(Reason::InvalidArgument.error(format!("a page holds at most {MAX_SIZE}"))),
+        }
+    }
+
+    /// The time of the last page's last entry, in nanoseconds, for a caller that has an index.
+    pub fn resumes_at(&self) -> tonic::Result<Option<i128>> {
+        let sign = if self.oldest_first { 1 } else { -1 };
+        Ok(self.last_position()?.map(|(nanos, _)| nanos.saturating_mul(sign)))
     }
 
     fn last_position(&self) -> tonic::Result<Option<(i128, String)>> {

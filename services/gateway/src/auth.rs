@@ -1,5 +1,7 @@
 //! API keys, and who holds them.
 
+use std::sync::Arc;
+
 use coppice_proto::{
     OrInternal, Reason, ids,
     internal::KeyRecord,
@@ -9,7 +11,7 @@ use coppice_proto::{
 use coppice_records::{Transaction, keys};
 use http::{HeaderMap, header::AUTHORIZATION};
 use sha2::{Digest, Sha256};
-use tonic::{Extensions, Result};
+use tonic::{Extensions, Request, Result};
 
 use crate::{Gateway, limits};
 
@@ -27,6 +29,10 @@ impl Caller {
         call.get().cloned().ok_or("it has no caller").or_internal("serving a call")
     }
 
+    pub(crate) fn with<T>(call: Request<T>) -> Result<(Self, T)> {
+        Ok((Self::of(call.extensions())?, call.into_inner()))
+    }
+
     pub(crate) fn must_be_admin(&self, to: &str) -> Result<()> {
         let forbidden = || Reason::Forbidden.error(format!("only an administrator's key can {to}"));
         self.admin.then_some(()).ok_or_else(forbidden)
@@ -36,10 +42,16 @@ impl Caller {
 impl Gateway {
     pub async fn authenticate(&self, secret: &str) -> Result<Caller> {
         let digest = digest(secret);
-        let found = self.records().get(&keys::api_key(&ids::from_bytes(&digest)))?;
+        let place = keys::api_key(&ids::from_bytes(&digest));
+        let mut found = self.state.keys.get(&place);
+        // Another gateway may have made it a moment ago.
+        if found.is_none() && secret.starts_with(SECRET_PREFIX) {
+            let _turn = self.state.miss_turns.acquire().await;
+            found = self.records().get(&place).await?.map(Arc::new);
+        }
         let found = found.filter(|stored| stored.value.secret_digest == digest[..]);
         let unknown = || Reason::Unauthenticated.error("the API key is unknown or revoked");
-        let key = found.and_then(|stored| stored.value.key).ok_or_else(unknown)?;
+        let key = found.and_then(|stored| stored.value.key.clone()).ok_or_else(unknown)?;
         Ok(Caller { tenant: key.tenant, admin: key.admin })
     }
 
@@ -71,10 +83,11 @@ impl Gateway {
 
     pub(crate) async fn remove_key(&self, id: &str) -> Result<()> {
         let key = keys::api_key(id);
-        if self.records().get(&key)?.is_none() {
+        if !ids::is_random(id) || self.records().get(&key).await?.is_none() {
             return Err(Reason::KeyNotFound.error(format!("no key has the id {id:.128}")));
         }
-        self.records().commit(Transaction::new().remove(&key)).await.map(drop)
+        self.records().commit(Transaction::new().remove(&key)).await?;
+        self.state.keys.caught_up().await
     }
 }
 

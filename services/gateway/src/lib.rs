@@ -1,37 +1,56 @@
 //! The only public door. It checks callers and arguments, answers reads from the records, and
-//! sends the rest to the service that owns it.
+//! sends the rest to the service that owns it. Any gateway can serve any call.
 
 mod admin;
 mod auth;
 mod builds;
+mod call;
+mod colleagues;
+mod directory;
+mod drain;
+mod events;
+mod graft;
+mod idempotency;
 mod launch;
+mod leases;
 pub mod limits;
+mod links;
+mod listing;
+mod queue;
+mod relay;
+mod resume;
 mod routing;
 mod sandboxes;
 mod server;
+mod settings;
 mod snapshots;
 mod templates;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
+use coppice_events::Feed;
+use coppice_peers::{Membership, Peers};
 use coppice_proto::{
-    Link,
-    internal::{catalog_client::CatalogClient, scheduler_client::SchedulerClient},
+    Role,
+    internal::{KeyRecord, Registration},
 };
-use coppice_records::Records;
-use tonic::service::Routes;
+use coppice_records::{Mirror, Records, keys};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tonic::{Result, service::Routes};
 
 pub use auth::Caller;
 
+use crate::directory::Directory;
+
 /// The template of a request that names none.
 pub const DEFAULT_TEMPLATE: &str = "base";
+const MISSES_AT_ONCE: usize = 8;
 
 #[derive(Clone)]
 pub struct Gateway {
-    config: Arc<Config>,
+    state: Arc<State>,
     builds: Arc<builds::Builds>,
     /// Built on first use. Its handlers hold a gateway whose own cell stays empty.
     routes: Arc<OnceLock<Routes>>,
@@ -39,26 +58,75 @@ pub struct Gateway {
 
 pub struct Config {
     pub records: Records,
-    pub scheduler: Link,
-    pub snapshotd: Link,
-    /// By node id.
-    pub nodes: BTreeMap<String, Link>,
+    pub peers: Peers,
+    pub events: Arc<dyn Feed>,
+    /// Where other gateways reach [`Gateway::internal_routes`].
+    pub me: Registration,
+}
+
+struct State {
+    config: Config,
+    salt: Vec<u8>,
+    keys: Mirror<KeyRecord>,
+    /// For reading what the mirrors lack, which anyone can ask for, with or without a key.
+    miss_turns: Semaphore,
+    directory: Directory,
+    wakes: relay::Wakes,
+    attempts: launch::Attempts,
+    spool: graft::SpoolBudget,
+    membership: Mutex<Option<Membership>>,
+    stopped: CancellationToken,
 }
 
 impl Gateway {
-    pub fn new(config: Config) -> Self {
-        Self { config: Arc::new(config), builds: Arc::default(), routes: Arc::default() }
+    pub async fn start(config: Config) -> Result<Self> {
+        let records = &config.records;
+        let state = State {
+            salt: settings::salt(records).await?,
+            keys: records.mirror(&keys::api_keys()).await?,
+            miss_turns: Semaphore::new(MISSES_AT_ONCE),
+            directory: Directory::new(records.mirror(&keys::sandboxes()).await?),
+            wakes: <_>::default(),
+            attempts: <_>::default(),
+            spool: <_>::default(),
+            membership: Mutex::new(Some(
+                coppice_peers::join(records, Role::Gateway, config.me.clone()).await?,
+            )),
+            stopped: CancellationToken::new(),
+            config,
+        };
+        let gateway = Self { state: state.into(), builds: <_>::default(), routes: <_>::default() };
+        gateway.in_background(gateway.directory().clone().follow());
+        gateway.in_background(gateway.clone().keep_sweeping());
+        Ok(gateway)
+    }
+
+    /// Leaves the cluster. The other gateways then fail its unfinished builds.
+    pub async fn stop(&self) {
+        self.state.stopped.cancel();
+        let membership = self.state.membership.lock().take();
+        if let Some(membership) = membership {
+            membership.leave().await;
+        }
+    }
+
+    fn in_background(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.state.stopped.clone().run_until_cancelled_owned(task));
+    }
+
+    fn id(&self) -> &str {
+        &self.state.config.me.id
     }
 
     fn records(&self) -> &Records {
-        &self.config.records
+        &self.state.config.records
     }
 
-    fn scheduler(&self) -> SchedulerClient<Link> {
-        SchedulerClient::new(self.config.scheduler.clone())
+    fn peers(&self) -> &Peers {
+        &self.state.config.peers
     }
 
-    fn catalog(&self) -> CatalogClient<Link> {
-        CatalogClient::new(self.config.snapshotd.clone())
+    fn directory(&self) -> &Directory {
+        &self.state.directory
     }
 }

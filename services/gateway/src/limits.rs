@@ -1,16 +1,25 @@
 //! The API's stated limits. Messages are held to gRPC's usual 4 MiB before they get here.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use coppice_net::Policy;
 use coppice_proto::{
     Reason, ids,
-    time::Span,
-    v1::{Network, SandboxOptions},
+    time::{self, Span},
+    v1::{AcquireLeaseRequest, Network, Priority, Queueing, SandboxOptions},
 };
 use tonic::Result;
 
 pub const MAX_FORK: u32 = 100;
+pub const MAX_BATCH: u32 = 1000;
+/// For room. A longer one is cut to this.
+pub const MAX_WAIT: Duration = Duration::from_secs(3600);
+pub const MAX_GRAFT_PATHS: usize = 256;
+pub const MAX_GRAFT_BYTES: u64 = 1 << 30;
+pub const MAX_PATH_BYTES: usize = 4096;
+pub const MAX_NODE_ID_BYTES: usize = 255;
+/// Of a lease's time to live, and of its grace.
+pub const MAX_LEASE_TIME: Duration = Duration::from_secs(86_400);
 pub const MAX_NAME_BYTES: usize = 128;
 /// Of one template.
 pub const MAX_TAGS: usize = 100;
@@ -69,10 +78,39 @@ pub(crate) fn upload_key(key: &str) -> Result<()> {
     })
 }
 
-pub(crate) fn fork_count(count: u32) -> Result<()> {
-    require((1..=MAX_FORK).contains(&count), || {
-        format!("a fork's count is 1 to {MAX_FORK}, not {count}")
+pub(crate) fn count(what: &str, count: u32, most: u32) -> Result<()> {
+    require((1..=most).contains(&count), || format!("a {what}'s count is 1 to {most}, not {count}"))
+}
+
+pub(crate) fn queueing(queueing: Option<Queueing>) -> Result<()> {
+    let Queueing { priority, max_wait } = queueing.unwrap_or_default();
+    require(Priority::try_from(priority).is_ok(), || format!("there is no priority {priority}"))?;
+    span("longest wait", max_wait)
+}
+
+pub(crate) fn lease(request: &AcquireLeaseRequest) -> Result<()> {
+    if !request.name.is_empty() {
+        name("lease name", &request.name)?;
+    }
+    at_least_a_second("time to live", request.ttl)?;
+    span("grace", request.grace)?;
+    let mut times = request.ttl.into_iter().chain(request.grace).map(time::duration);
+    require(times.all(|time| time <= MAX_LEASE_TIME), || {
+        "a lease's time to live and its grace are each at most a day".into()
     })
+}
+
+pub(crate) fn lease_id(id: &str) -> Result<()> {
+    length("lease id", id, MAX_NAME_BYTES)
+}
+
+pub(crate) fn labels(labels: &Pairs) -> Result<()> {
+    pairs("labels", labels, MAX_LABELS, MAX_LABEL_BYTES)
+}
+
+fn at_least_a_second(what: &str, given: Option<Span>) -> Result<()> {
+    span(what, given)?;
+    require(given.is_none_or(|it| it.seconds >= 1), || format!("the {what} is at least a second"))
 }
 
 pub(crate) fn span(what: &str, span: Option<Span>) -> Result<()> {
@@ -95,10 +133,13 @@ pub(crate) fn network(network: Option<&Network>) -> Result<()> {
 pub(crate) fn options(options: &SandboxOptions, mut labels: Pairs, mut env: Pairs) -> Result<()> {
     span("timeout", options.timeout)?;
     span("paused retention", options.lifecycle.and_then(|it| it.paused_retention))?;
+    at_least_a_second("idle pause", options.lifecycle.and_then(|it| it.idle_pause))?;
     network(options.network.as_ref())?;
+    queueing(options.queueing)?;
+    lease_id(&options.lease_id)?;
 
     labels.extend(options.labels.clone());
-    pairs("labels", &labels, MAX_LABELS, MAX_LABEL_BYTES)?;
+    self::labels(&labels)?;
     env.extend(options.env.clone());
     pairs("environment variables", &env, MAX_VARIABLES, MAX_ENV_BYTES)?;
     options.env.iter().try_for_each(|(name, value)| variable(name, value))
@@ -107,7 +148,7 @@ pub(crate) fn options(options: &SandboxOptions, mut labels: Pairs, mut env: Pair
 fn pairs(what: &str, pairs: &Pairs, most: usize, most_bytes: usize) -> Result<()> {
     let bytes: usize = pairs.iter().map(|(key, value)| key.len() + value.len()).sum();
     require(pairs.len() <= most && bytes <= most_bytes, || {
-        format!("a sandbox has at most {most} {what}, of {most_bytes} bytes in all")
+        format!("there can be at most {most} {what}, of {most_bytes} bytes in all")
     })
 }
 

@@ -1,91 +1,113 @@
 //! From a sandbox's id to its record and its node.
 
+use std::sync::Arc;
+
 use coppice_proto::{
-    Link, Reason,
+    Link, Reason, ids,
     internal::{PlaceRequest, SandboxRecord, node_client::NodeClient},
     refusals::sandbox_not_found,
-    v1::{EndCause, Sandbox, SandboxState},
+    v1::{EndCause, Sandbox, SandboxRef, SandboxState},
 };
-use coppice_records::keys;
+use coppice_records::{Stored, keys};
 use tonic::{Extensions, Result};
 
 use crate::{Caller, Gateway};
 
+pub type Found = Arc<Stored<SandboxRecord>>;
+
 impl Gateway {
     /// Any tenant's sandbox, and who may act on it. For checking a sandbox's own tokens.
     pub async fn lookup(&self, id: &str) -> Result<(Caller, Sandbox)> {
-        self.record(id).map(with_owner)
+        Ok(with_owner(&self.routed(id).await?.value))
     }
 
-    /// The first running or paused sandbox of any tenant that matches. It reads every record.
-    pub async fn find(
-        &self,
-        matches: impl Fn(&Sandbox) -> bool + Send,
-    ) -> Result<Option<(Caller, Sandbox)>> {
-        let all = self.records().list(&keys::sandboxes())?.into_iter();
-        let mut all = all.map(|stored| with_owner(stored.value));
-        Ok(all.find(|(_, sandbox)| sandbox.state() != SandboxState::Ended && matches(sandbox)))
+    /// A running sandbox's record comes from memory, and so outlasts an outage of the store.
+    pub(crate) async fn routed(&self, id: &str) -> Result<Found> {
+        match self.directory().get(id) {
+            Some(found) if found.value.state() == SandboxState::Running => Ok(found),
+            Some(_) => self.latest(id).await,
+            None => {
+                let _turn = self.state.miss_turns.acquire().await;
+                self.record(id).await
+            }
+        }
     }
 
-    /// Another tenant's sandbox looks like one that never existed.
-    pub(crate) fn own_record(&self, call: &Extensions, id: &str) -> Result<SandboxRecord> {
-        let (caller, record) = (Caller::of(call)?, self.record(id)?);
-        if record.tenant == caller.tenant { Ok(record) } else { Err(sandbox_not_found(id)) }
+    /// As the store has it now.
+    pub(crate) async fn record(&self, id: &str) -> Result<Found> {
+        if !ids::is_random(id) {
+            return Err(sandbox_not_found(id));
+        }
+        undeleted(id, self.records().get(&keys::sandbox(id)).await?.map(Arc::new))
     }
 
-    /// The node that owns the caller's sandbox.
-    pub(crate) fn owner(&self, call: &Extensions, id: &str) -> Result<NodeClient<Link>> {
-        self.node(&self.own_record(call, id)?.node_id).map(NodeClient::new)
+    /// As the store has it now, or last had it if the store is out of reach.
+    pub(crate) async fn latest(&self, id: &str) -> Result<Found> {
+        match self.record(id).await {
+            Err(error) if Reason::of(&error) == Some(Reason::Unavailable) => {
+                undeleted(id, Some(self.directory().get(id).ok_or(error)?))
+            }
+            found => found,
+        }
     }
 
-    /// The node on which to resume or fork a sandbox. A paused one is tied to none.
-    pub(crate) async fn host(
-        &self,
-        record: &SandboxRecord,
-        with_memory: bool,
-        count: u32,
-    ) -> Result<NodeClient<Link>> {
-        let paused = record.sandbox.as_ref().is_some_and(|it| it.state() == SandboxState::Paused);
-        let Some(head) = record.head.as_ref().filter(|_| paused) else {
-            return self.node(&record.node_id).map(NodeClient::new);
-        };
-        self.place(PlaceRequest {
-            resources: head.resources,
-            platform: head.platform.clone().filter(|_| with_memory),
-            count,
-            preferred_node_id: record.node_id.clone(),
-            node_local: false,
-        })
-        .await
+    pub(crate) async fn own_record(&self, caller: &Caller, id: &str) -> Result<Found> {
+        caller.own(self.record(id).await?)
     }
 
+    /// The node to ask about the caller's sandbox.
+    pub(crate) async fn owner(&self, call: &Extensions, id: &str) -> Result<NodeClient<Link>> {
+        self.holder(&self.own_record(&Caller::of(call)?, id).await?.value)
+    }
+
+    pub(crate) fn holder(&self, record: &SandboxRecord) -> Result<NodeClient<Link>> {
+        self.holder_link(record).map(NodeClient::new)
+    }
+
+    /// Any node serves a sandbox that does not run.
+    pub(crate) fn holder_link(&self, record: &SandboxRecord) -> Result<Link> {
+        if record.state() == SandboxState::Running {
+            self.node_link(&record.node_id)
+        } else {
+            self.any_node_link(&record.node_id)
+        }
+    }
+
+    /// Works even if the node that runs it is gone.
+    pub(crate) async fn delete_sandbox(&self, id: &str, node_id: &str) -> Result<()> {
+        let mut node = NodeClient::new(self.any_node_link(node_id)?);
+        node.delete(SandboxRef { sandbox_id: id.into() }).await.map(drop)
+    }
+
+    /// Deletes it, and says whether it was still there.
+    pub(crate) async fn discard(&self, id: &str, node_id: &str) -> Result<bool> {
+        match self.delete_sandbox(id, node_id).await {
+            Err(error) if Reason::of(&error) == Some(Reason::SandboxNotFound) => Ok(false),
+            deleted => deleted.map(|()| true),
+        }
+    }
+
+    /// A node for work that starts no sandbox.
     pub(crate) async fn place(&self, request: PlaceRequest) -> Result<NodeClient<Link>> {
-        let placement = self.scheduler().place(request).await?.into_inner();
-        self.node(&placement.node_id).map(NodeClient::new)
-    }
-
-    fn record(&self, id: &str) -> Result<SandboxRecord> {
-        let record = self.records().get(&keys::sandbox(id))?.map(|stored| stored.value);
-        let exists = |sandbox: &Sandbox| sandbox.end_cause() != EndCause::Deleted;
-        record
-            .filter(|it| it.sandbox.as_ref().is_some_and(exists))
-            .ok_or_else(|| sandbox_not_found(id))
-    }
-
-    fn node(&self, id: &str) -> Result<Link> {
-        let unreachable = || Reason::Unavailable.error(format!("node {id} is out of reach"));
-        self.config.nodes.get(id).cloned().ok_or_else(unreachable)
+        self.chosen_node(&self.scheduler().place(request).await?.into_inner().node_id)
     }
 }
 
-impl coppice_relay::Router for Gateway {
-    type Hop = Link;
-
-    async fn route(&self, call: &Extensions, sandbox_id: &str) -> Result<Link> {
-        self.node(&self.own_record(call, sandbox_id)?.node_id)
+impl Caller {
+    /// Another tenant's sandbox looks like one that never existed.
+    pub(crate) fn own(&self, found: Found) -> Result<Found> {
+        let is_own = found.value.tenant == self.tenant;
+        if is_own { Ok(found) } else { Err(sandbox_not_found(found.value.id())) }
     }
 }
 
-fn with_owner(record: SandboxRecord) -> (Caller, Sandbox) {
-    (Caller { tenant: record.tenant, admin: false }, record.sandbox.unwrap_or_default())
+fn undeleted(id: &str, found: Option<Found>) -> Result<Found> {
+    let exists = |sandbox: &Sandbox| sandbox.end_cause() != EndCause::Deleted;
+    let found = found.filter(|it| it.value.sandbox.as_ref().is_some_and(exists));
+    found.ok_or_else(|| sandbox_not_found(id))
+}
+
+pub fn with_owner(record: &SandboxRecord) -> (Caller, Sandbox) {
+    let owner = Caller { tenant: record.tenant.clone(), admin: false };
+    (owner, record.sandbox.clone().unwrap_or_default())
 }

@@ -1,22 +1,24 @@
 //! `coppice.v1.Snapshots`.
 
 use coppice_proto::{
-    OrInternal, Reason, Replies,
+    OrInternal, Reason, Replies, ids,
     internal::{
-        ListCatalogRequest, NodeImportRequest, NodePullRequest, PlaceRequest, SnapshotQuery,
-        SnapshotRecord,
+        KeepRequest, ListCatalogRequest, NodeImportRequest, NodePullRequest, NodeSnapshotRequest,
+        PlaceRequest, SnapshotQuery, SnapshotRecord,
     },
     v1::{snapshots_server::Snapshots, *},
 };
+use coppice_records::keys;
 use coppice_relay::{peek, resume};
 use futures::StreamExt;
 use tonic::{Request, Response, Result, Streaming};
 
-use crate::{Caller, Gateway, limits};
+use crate::{Caller, Gateway, call::WaitLimit, limits, relay::holds};
 
 const DEFAULT_RESOURCES: Resources = Resources { cpus: 1, memory_mib: 512, disk_mib: 8192 };
 
 impl Gateway {
+    #[tracing::instrument(target = "phase", name = "resolve", skip_all)]
     pub(crate) async fn resolve(&self, caller: &Caller, name: &str) -> Result<SnapshotRecord> {
         Ok(self.catalog().resolve(query(caller, name)).await?.into_inner())
     }
@@ -45,8 +47,7 @@ impl Gateway {
     ) -> Result<Streaming<PullEvent>> {
         let resources = Some(pull.resources.unwrap_or_default().or(DEFAULT_RESOURCES));
         pull.resources = resources;
-        let mut node =
-            self.place(PlaceRequest { resources, count: 1, ..PlaceRequest::default() }).await?;
+        let mut node = self.place(PlaceRequest { resources, ..PlaceRequest::default() }).await?;
         let request = NodePullRequest { tenant: caller.tenant.clone(), pull: Some(pull) };
         Ok(node.pull(request).await?.into_inner())
     }
@@ -57,9 +58,38 @@ impl Snapshots for Gateway {
     type PullStream = Replies<PullEvent>;
 
     async fn create(&self, call: Request<CreateSnapshotRequest>) -> Result<Response<Snapshot>> {
-        let (_, call, request) = call.into_parts();
+        let (limit, (caller, request)) = (WaitLimit::of(call.extensions()), Caller::with(call)?);
         limits::template_name(&request.name)?;
-        self.owner(&call, &request.sandbox_id)?.snapshot(request).await
+        limits::labels(&request.labels)?;
+        let keyed = self.keyed(&caller, &request.idempotency_key, "snapshot", &request)?;
+        let snapshot_id = keyed.as_ref().map_or_else(ids::snapshot, |it| it.snapshot_id());
+        if let Some(keyed) = &keyed
+            && let Some(earlier) = self.records().get(&keys::snapshot(&snapshot_id)).await?
+        {
+            keyed.check(&earlier.value.request_digest)?;
+            if !earlier.value.pending {
+                return Ok(Response::new(earlier.value.snapshot.unwrap_or_default()));
+            }
+        }
+        let mut found = self.own_record(&caller, &request.sandbox_id).await?;
+        // Writes that it has not synced reach its disk only if it runs.
+        if request.disk_only && holds(&found, |it| it.asleep) {
+            found = self.wake(found, limit).await?;
+        }
+        let request_digest = keyed.map(|it| it.digest).unwrap_or_default();
+        let request = NodeSnapshotRequest { snapshot: Some(request), snapshot_id, request_digest };
+        self.holder(&found.value)?.snapshot(request).await
+    }
+
+    async fn promote(&self, call: Request<PromoteRequest>) -> Result<Response<Snapshot>> {
+        let (caller, PromoteRequest { snapshot, name }) = Caller::with(call)?;
+        limits::template_name(&name)?;
+        let record = self.resolve(&caller, &snapshot).await?;
+        if record.tenant != caller.tenant {
+            return Err(Reason::Forbidden.error("the snapshot belongs to another tenant"));
+        }
+        self.store(&record).await?;
+        self.catalog().keep(KeepRequest { snapshot: Some(query(&caller, record.id())), name }).await
     }
 
     async fn import(&self, call: Request<Streaming<ImportRequest>>) -> Result<Response<Snapshot>> {
@@ -75,8 +105,7 @@ impl Snapshots for Gateway {
         let resources = Some(options.resources.unwrap_or_default().or(DEFAULT_RESOURCES));
         options.resources = resources;
 
-        let mut node =
-            self.place(PlaceRequest { resources, count: 1, ..PlaceRequest::default() }).await?;
+        let mut node = self.place(PlaceRequest { resources, ..PlaceRequest::default() }).await?;
         let mut tenant = caller.tenant;
         let wrap =
             move |part| NodeImportRequest { tenant: std::mem::take(&mut tenant), part: Some(part) };
@@ -98,8 +127,9 @@ impl Snapshots for Gateway {
         &self,
         call: Request<ListSnapshotsRequest>,
     ) -> Result<Response<ListSnapshotsResponse>> {
-        let tenant = Caller::of(call.extensions())?.tenant;
-        self.catalog().list(ListCatalogRequest { tenant, filter: Some(call.into_inner()) }).await
+        let (Caller { tenant, .. }, filter) = Caller::with(call)?;
+        limits::labels(&filter.labels)?;
+        self.catalog().list(ListCatalogRequest { tenant, filter: Some(filter) }).await
     }
 
     async fn delete(&self, call: Request<SnapshotRef>) -> Result<Response<DeleteResponse>> {

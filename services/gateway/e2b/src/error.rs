@@ -84,14 +84,16 @@ impl From<Status> for HttpError {
             | RegistryDenied | RegistryUnavailable | ImageInvalid | TemplateNotReady
             | BuildFailed => StatusCode::BAD_REQUEST,
             Unauthenticated => StatusCode::UNAUTHORIZED,
-            Forbidden => StatusCode::FORBIDDEN,
+            Forbidden | OverQuota => StatusCode::FORBIDDEN,
             SandboxNotFound | SandboxPaused | SandboxEnded | SnapshotNotFound | KeyNotFound
-            | CommandNotFound | FileNotFound => StatusCode::NOT_FOUND,
-            FileExists | IdempotencyConflict | GuestUnresponsive | BuildInProgress => {
+            | CommandNotFound | FileNotFound | LeaseNotFound | NodeNotFound => {
+                StatusCode::NOT_FOUND
+            }
+            FileExists | IdempotencyConflict | GuestUnresponsive | BuildInProgress | LeaseTaken => {
                 StatusCode::CONFLICT
             }
             NoCapacity => StatusCode::TOO_MANY_REQUESTS,
-            NoCompatibleNode | Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            NoCompatibleNode | Unavailable | NodeUnreachable => StatusCode::SERVICE_UNAVAILABLE,
             GuestFull | PortClosed | DataLost | Internal | Unspecified => {
                 StatusCode::INTERNAL_SERVER_ERROR
             }

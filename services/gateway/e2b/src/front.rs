@@ -14,7 +14,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tower::ServiceExt;
 
 use crate::{
-    control,
+    MAX_WAIT, control,
     envd::{self, Guest},
     error::{HttpError, Result, is_not_running},
     proxy::Proxy,
@@ -100,7 +100,9 @@ impl Front {
         if request.uri().path() != envd::HEALTH {
             credential.check(&sandbox)?;
         }
-        request.extensions_mut().insert(Guest::new(self.gateway.api(caller), sandbox));
+        request
+            .extensions_mut()
+            .insert(Guest::new(self.gateway.api_waiting(caller, MAX_WAIT), sandbox));
         Ok(self.envd.clone().oneshot(request).await.into_response())
     }
 

@@ -16,5 +16,10 @@ mod server;
 mod tls;
 mod wire;
 
+use std::time::Duration;
+
 pub use config::{Config, Domain};
 pub use server::{BindError, Server};
+
+/// For room, before a 429. SDKs give up on a request after a minute.
+const MAX_WAIT: Duration = Duration::from_secs(30);

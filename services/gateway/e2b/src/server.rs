@@ -63,7 +63,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Keeps the local CA, if there is need for one, in `state_dir`.
+    /// Writes the local CA's certificate, if there is need for one, under `state_dir`.
     pub async fn bind(
         config: Config,
         state_dir: &Path,
@@ -71,7 +71,11 @@ impl Server {
     ) -> Result<Self, BindError> {
         let (plain, plain_address) = listen(config.e2b_listen)?;
         let (secure, secure_address) = listen(config.e2b_tls_listen)?;
-        let (acceptor, local_ca) = tls::acceptor(&config, state_dir)?;
+        let (acceptor, local_ca) = tls::acceptor(&config, state_dir, |name, proposal| {
+            let gateway = &gateway;
+            async move { gateway.setting(&name, proposal).await }
+        })
+        .await?;
         let domain = config.e2b_domain.advertised(secure_address.port());
         let front = Arc::new(Front::new(gateway, config.e2b_domain.name, &domain));
         let url = format!("http://{}", dialable(plain_address));

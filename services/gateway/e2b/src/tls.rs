@@ -1,9 +1,8 @@
-//! The TLS listener's certificate: the operator's, or one signed at start by a local CA.
+//! The TLS listener's certificate: the operator's, or one signed at start by a local CA, which all
+//! gateways share through the records.
 
 use std::{
     fs,
-    io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
@@ -37,22 +36,26 @@ pub enum TlsError {
     Generate(#[from] rcgen::Error),
     #[error("the TLS certificate and key are unusable: {0}")]
     Unusable(#[from] rustls::Error),
+    #[error("cannot read the local CA from the records: {}", .0.message())]
+    Records(#[from] tonic::Status),
 }
 
 fn in_file<E: ToString>(path: &Path) -> impl Fn(E) -> TlsError {
     move |cause| TlsError::File { path: path.into(), cause: cause.to_string() }
 }
 
-/// Also returns the local CA's certificate file, if it is in use.
-pub fn acceptor(
+/// Also returns the local CA's certificate file, if it is in use. `agree` is `Gateway::setting`.
+pub async fn acceptor<F: Future<Output = tonic::Result<Vec<u8>>>>(
     config: &Config,
     state_dir: &Path,
+    agree: impl FnOnce(String, Vec<u8>) -> F,
 ) -> Result<(TlsAcceptor, Option<PathBuf>), TlsError> {
     let (identity, ca) = match config.e2b_tls_cert.as_ref().zip(config.e2b_tls_key.as_ref()) {
         Some((chain, key)) => (load(chain, key)?, None),
         None => {
             let domain = &config.e2b_domain.name;
-            let (issuer, file) = local_ca(domain, &state_dir.join("tls"))?;
+            let pems = agree(format!("e2b-ca/{domain}"), new_ca(domain)?.into_bytes()).await?;
+            let (issuer, file) = local_ca(domain, &String::from_utf8_lossy(&pems), state_dir)?;
             (sign(domain, &issuer)?, Some(file))
         }
     };
@@ -82,10 +85,7 @@ fn load(chain: &Path, key: &Path) -> Result<Identity, TlsError> {
 }
 
 /// People add this CA to their trust stores, so it can vouch only for the domain and loopback.
-fn local_ca(
-    domain: &str,
-    directory: &Path,
-) -> Result<(Issuer<'static, KeyPair>, PathBuf), TlsError> {
+fn ca_params(domain: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "Coppice local CA");
     params.distinguished_name.push(DnType::OrganizationName, domain);
@@ -99,21 +99,30 @@ fn local_ca(
         ],
         excluded_subtrees: vec![],
     });
+    params
+}
 
-    let directory = std::path::absolute(directory).map_err(in_file(directory))?;
-    let [certificate_file, key_file] =
-        ["pem", "key"].map(|end| directory.join(format!("{domain}.ca.{end}")));
-    // The certificate is written last, so a start that was cut short begins again.
-    if !certificate_file.exists() {
-        let key = KeyPair::generate()?;
+/// Its certificate, then its key.
+fn new_ca(domain: &str) -> Result<String, TlsError> {
+    let key = KeyPair::generate()?;
+    Ok(ca_params(domain).self_signed(&key)?.pem() + &key.serialize_pem())
+}
+
+/// Writes the certificate out for clients to trust.
+fn local_ca(
+    domain: &str,
+    pems: &str,
+    state_dir: &Path,
+) -> Result<(Issuer<'static, KeyPair>, PathBuf), TlsError> {
+    let (certificate, key) = pems.split_at(pems.rfind("-----BEGIN").unwrap_or_default());
+    let issuer = Issuer::new(ca_params(domain), KeyPair::from_pem(key)?);
+    let directory = std::path::absolute(state_dir.join("tls")).map_err(in_file(state_dir))?;
+    let file = directory.join(format!("{domain}.ca.pem"));
+    if !fs::read(&file).is_ok_and(|written| written == certificate.as_bytes()) {
         fs::create_dir_all(&directory).map_err(in_file(&directory))?;
-        store(&key_file, &key.serialize_pem(), 0o600).map_err(in_file(&key_file))?;
-        let certificate = params.self_signed(&key)?.pem();
-        store(&certificate_file, &certificate, 0o644).map_err(in_file(&certificate_file))?;
+        fs::write(&file, certificate).map_err(in_file(&file))?;
     }
-    let key = fs::read_to_string(&key_file).map_err(in_file(&key_file))?;
-    let key = KeyPair::from_pem(&key).map_err(in_file(&key_file))?;
-    Ok((Issuer::new(params, key), certificate_file))
+    Ok((issuer, file))
 }
 
 fn sign(domain: &str, issuer: &Issuer<'_, KeyPair>) -> Result<Identity, TlsError> {
@@ -129,17 +138,10 @@ fn sign(domain: &str, issuer: &Issuer<'_, KeyPair>) -> Result<Identity, TlsError
     Ok((vec![certificate.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into())))
 }
 
-fn store(path: &Path, text: &str, mode: u32) -> io::Result<()> {
-    let partial = path.with_extension("partial");
-    let _ = fs::remove_file(&partial);
-    let mut file = fs::File::options().write(true).create_new(true).mode(mode).open(&partial)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_all()?;
-    fs::rename(partial, path)
-}
-
 #[cfg(test)]
 mod tests {
+    use std::{io, sync::OnceLock};
+
     use clap::Parser;
     use rustls::{ClientConfig, RootCertStore};
     use tokio_rustls::TlsConnector;
@@ -169,19 +171,29 @@ mod tests {
         Flags::parse_from(["test"]).config
     }
 
+    async fn acceptor(
+        config: &Config,
+        state_dir: &Path,
+    ) -> Result<(TlsAcceptor, Option<PathBuf>), TlsError> {
+        static AGREED: OnceLock<Vec<u8>> = OnceLock::new();
+        let agree = |_, proposal| async { Ok(AGREED.get_or_init(|| proposal).clone()) };
+        super::acceptor(config, state_dir, agree).await
+    }
+
     #[tokio::test]
-    async fn a_client_that_trusted_the_local_ca_still_does_after_a_restart() {
-        let state = tempfile::tempdir().unwrap();
-        let trusted = state.path().join("trusted.pem");
-        fs::copy(acceptor(&config(), state.path()).unwrap().1.unwrap(), &trusted).unwrap();
-        let (restarted, _) = acceptor(&config(), state.path()).unwrap();
-        handshake(restarted, &trusted, "80-abc.coppice.localhost").await.unwrap();
+    async fn a_client_that_trusts_one_gateways_local_ca_trusts_every_gateway() {
+        let [one, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let trusted = acceptor(&config(), one.path()).await.unwrap().1.unwrap();
+        assert!(!fs::read_to_string(&trusted).unwrap().contains("PRIVATE"));
+        let (server, _) = acceptor(&config(), other.path()).await.unwrap();
+        handshake(server, &trusted, "80-abc.coppice.localhost").await.unwrap();
     }
 
     #[tokio::test]
     async fn the_local_ca_cannot_vouch_for_another_domain() {
         let state = tempfile::tempdir().unwrap();
-        let (issuer, trusted) = local_ca("coppice.localhost", state.path()).unwrap();
+        let pems = new_ca("coppice.localhost").unwrap();
+        let (issuer, trusted) = local_ca("coppice.localhost", &pems, state.path()).unwrap();
         let server = serving(sign("other.test", &issuer).unwrap()).unwrap();
         assert!(handshake(server, &trusted, "a.other.test").await.is_err());
     }
@@ -197,11 +209,11 @@ mod tests {
         };
         let own = rcgen::generate_simple_self_signed(["*.own.test".into()]).unwrap();
         fs::write(&chain, own.cert.pem()).unwrap();
-        let error = acceptor(&config, state.path()).err().unwrap();
+        let error = acceptor(&config, state.path()).await.err().unwrap();
         assert!(error.to_string().contains("key.pem"), "{error}");
 
         fs::write(&key, own.signing_key.serialize_pem()).unwrap();
-        let (server, local_ca) = acceptor(&config, state.path()).unwrap();
+        let (server, local_ca) = acceptor(&config, state.path()).await.unwrap();
         assert_eq!(local_ca, None);
         handshake(server, &chain, "api.own.test").await.unwrap();
     }

@@ -18,7 +18,7 @@ impl Gateway {
     /// A hold on the entry's snapshot or layer.
     pub(super) async fn cached(&self, tenant: &str, key: &str) -> Result<Option<Hold>> {
         let key = keys::build_cache(tenant, key);
-        while let Some(stored) = self.records().get(&key)? {
+        while let Some(stored) = self.records().get(&key).await? {
             let entry = CacheRecord { used_at: Some(time::now()), ..stored.value.clone() };
             let hold = self.builds.holds.hold(content(&entry));
             // A sweep that planned before the hold loses to this write, or this write to it.

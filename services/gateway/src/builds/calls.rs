@@ -1,14 +1,15 @@
-//! What callers ask of a build: to exist, to start, and how it is going.
+//! What the gateway that runs a build is asked: to make it, to start it, and how it is going.
 
 use std::{sync::Arc, time::Duration};
 
 use coppice_proto::{
     OrInternal, Reason,
+    internal::BuildRunner,
     templates::{DEFAULT_TAG, new_build_id},
     time,
     v1::{
         Build, BuildLogEntry, BuildRef, BuildState, CreateBuildRequest, ReadBuildRequest,
-        ReadBuildResponse, Recipe, step::Action,
+        ReadBuildResponse, Recipe, StartBuildRequest, step::Action,
     },
 };
 use coppice_records::keys;
@@ -16,7 +17,7 @@ use tokio::sync::oneshot;
 use tonic::{Result, Status};
 
 use super::{job::Job, recipe};
-use crate::{Caller, Gateway, limits};
+use crate::{Caller, Gateway, limits, templates::Draft};
 
 const MAX_UNFINISHED_PER_TENANT: usize = 256;
 /// A build that still waits after this long gives way to a new one, as its caller may be gone.
@@ -35,10 +36,16 @@ impl Gateway {
         limits::name("template name", &request.name)?;
         limits::template_name(&request.name)?;
         limits::tags(&request.tags)?;
-        let template = self.draft(&caller.tenant, &request.name)?.template;
+        let Draft { template, runners, .. } = self.draft(&caller.tenant, &request.name).await?;
         caller.may_change(&template)?;
-        for rival in template.builds.iter().filter(|it| competes(it, &request) && gives_way(it)) {
-            self.builds.cancel(&rival.id, "a newer build took its place").await;
+        for rival in template.builds.iter().filter(|it| competes(it, &request)) {
+            let gateway_id = runners.get(&rival.id).map_or("", |it| &it.gateway_id);
+            if gives_way(rival) {
+                self.stop_work(gateway_id, &rival.id, "a newer build took its place").await?;
+            }
+            if !self.holds_of(gateway_id).await?.contains(&rival.id) {
+                self.fail_orphan(&caller.tenant, &request.name, &rival.id).await?;
+            }
         }
 
         let (job, ordered) = Job::new(caller.clone(), new_build_id(), request);
@@ -89,6 +96,8 @@ impl Gateway {
                 ..Build::default()
             };
             draft.template.builds.insert(0, build.clone());
+            let runner = BuildRunner { gateway_id: self.id().into(), admin: caller.admin };
+            draft.runners.insert(build.id.clone(), runner);
             Ok(build)
         })
         .await
@@ -97,18 +106,15 @@ impl Gateway {
     pub(crate) async fn begin_build(
         &self,
         caller: Caller,
-        wanted: BuildRef,
-        recipe: Recipe,
+        StartBuildRequest { build, recipe }: StartBuildRequest,
     ) -> Result<Build> {
-        self.may_steer(&caller, &wanted)?;
+        let (wanted, recipe) = (build.unwrap_or_default(), recipe.unwrap_or_default());
         let checked = match recipe::check(&recipe) {
             Ok(()) => self.hold_uploads(&caller.tenant, &recipe).await,
             Err(error) => Err(error),
         };
         let order = self.builds.job(&wanted.build_id).and_then(|job| job.order.lock().take());
-        let order = order.ok_or_else(|| {
-            Reason::InvalidArgument.error(format!("build {} is not waiting", wanted.build_id))
-        })?;
+        let order = order.ok_or_else(|| not_waiting(&wanted))?;
         let uploads = match checked {
             Ok(uploads) => uploads,
             Err(error) => {
@@ -129,19 +135,6 @@ impl Gateway {
         Ok(started)
     }
 
-    /// Whether the caller may start or cancel this build.
-    pub(crate) fn may_steer(&self, caller: &Caller, wanted: &BuildRef) -> Result<()> {
-        self.build(&caller.tenant, wanted)?;
-        caller.may_change(&self.draft(&caller.tenant, &wanted.name)?.template)?;
-        // Its result is published with the rights of whoever created it.
-        match self.builds.job(&wanted.build_id) {
-            Some(job) if job.admin => {
-                caller.must_be_admin("start or cancel an administrator's build")
-            }
-            _ => Ok(()),
-        }
-    }
-
     async fn hold_uploads(&self, tenant: &str, recipe: &Recipe) -> Result<Vec<super::holds::Hold>> {
         let mut holds = Vec::new();
         for step in &recipe.steps {
@@ -153,8 +146,8 @@ impl Gateway {
         Ok(holds)
     }
 
-    pub(crate) fn build(&self, tenant: &str, wanted: &BuildRef) -> Result<Build> {
-        let builds = self.draft(tenant, &wanted.name)?.template.builds;
+    pub(super) async fn build(&self, tenant: &str, wanted: &BuildRef) -> Result<Build> {
+        let builds = self.draft(tenant, &wanted.name).await?.template.builds;
         builds.into_iter().find(|it| it.id == wanted.build_id).ok_or_else(|| not_found(wanted))
     }
 
@@ -169,20 +162,22 @@ impl Gateway {
         };
         // The job goes only after its build has finished, so look for it first.
         let job = self.builds.job(&wanted.build_id);
-        let mut build = self.build(tenant, &wanted)?;
+        let mut build = self.build(tenant, &wanted).await?;
         if let Some(job) = job.as_ref().filter(|_| request.wait && !build.is_finished()) {
             let mut log = job.log.subscribe();
             let news = async { drop(log.wait_for(|log| log.entries.len() > offset).await) };
             job.finished.run_until_cancelled(news).await;
-            build = self.build(tenant, &wanted)?;
+            build = self.build(tenant, &wanted).await?;
         }
         let entries = match job.filter(|_| !build.is_finished()) {
             Some(job) => page(&job.log.borrow().entries),
             None if !build.is_finished() => {
-                return Err(Reason::Unavailable.error("the end of the build is not recorded yet"));
+                self.fail_orphan(tenant, &wanted.name, &build.id).await?;
+                build = self.build(tenant, &wanted).await?;
+                Vec::new()
             }
             None => {
-                let log = self.records().get(&keys::build_log(&build.id))?;
+                let log = self.records().get(&keys::build_log(&build.id)).await?;
                 log.map_or(Vec::new(), |log| page(&log.value.entries))
             }
         };
@@ -199,6 +194,10 @@ fn gives_way(build: &Build) -> bool {
     build.state() == BuildState::Waiting && age > GIVES_WAY_AFTER
 }
 
-fn not_found(BuildRef { name, build_id }: &BuildRef) -> Status {
+pub fn not_waiting(wanted: &BuildRef) -> Status {
+    Reason::InvalidArgument.error(format!("build {} is not waiting", wanted.build_id))
+}
+
+pub fn not_found(BuildRef { name, build_id }: &BuildRef) -> Status {
     Reason::SnapshotNotFound.error(format!("build {build_id:.64} of {name:.128} was not found"))
 }

@@ -9,7 +9,7 @@ use coppice_proto::{
         Build, BuildState, GetMetricsRequest, Resources, Snapshot, monitor_client::MonitorClient,
     },
 };
-use coppice_records::{Stored, keys};
+use coppice_records::{Stored, Transaction, keys};
 use prost::Message;
 use tonic::{Result, Status};
 
@@ -30,7 +30,8 @@ impl Workshop {
     ) -> Result<Product> {
         self.close().await;
         let resources = Some(self.resources);
-        let disk = self.gateway.snapshot_record(&self.head)?.value.manifest.unwrap_or_default();
+        let disk =
+            self.gateway.snapshot_record(&self.head).await?.value.manifest.unwrap_or_default();
         let has_startup = startup.is_some();
         let record = SnapshotRecord {
             snapshot: Some(Snapshot { resources, disk_only: true, ..Snapshot::default() }),
@@ -43,7 +44,8 @@ impl Workshop {
         let inputs = [&free_mib.to_le_bytes()[..], &record.encode_to_vec()].concat();
         let digest = cache::digest(&self.head, &inputs);
 
-        let earlier = self.gateway.draft(&self.job.tenant, &self.job.request.name)?.template.builds;
+        let earlier =
+            self.gateway.draft(&self.job.tenant, &self.job.request.name).await?.template.builds;
         if let Some(same) = earlier.into_iter().find(|it| it.digest == digest && !self.forced) {
             self.job.note(format!("Nothing changed since build {}", same.id));
             return Ok(Product {
@@ -84,14 +86,19 @@ impl Gateway {
     /// If even a failure cannot be recorded, the sweep finds the build without its job.
     pub(super) async fn conclude(&self, job: &Job, made: Result<Product>) {
         let published = match made {
-            Ok(product) => self.end(job, |draft| self.publish(job, &product, draft)).await,
+            Ok(product) => match self.snapshot_record(&product.snapshot_id).await {
+                Ok(snapshot) => {
+                    self.end(job, |draft| publish(job, &product, &snapshot, draft)).await
+                }
+                Err(error) => Err(error),
+            },
             Err(error) => Err(error),
         };
         let Err(error) = published else { return };
         job.log.send_modify(|log| log.fail(error.message()));
         let stage = job.log.borrow().stage.clone();
         let failed = self.end(job, |draft| {
-            let build = draft.build_mut(&job.build_id);
+            let build = draft.build_mut(&job.build_id).filter(|it| !it.is_finished());
             build.into_iter().for_each(|build| mark_failed(build, error.clone(), &stage));
             Ok(())
         });
@@ -100,32 +107,46 @@ impl Gateway {
         }
     }
 
+    /// The log goes first, so that a build which has finished has one.
     async fn end(&self, job: &Job, change: impl Fn(&mut Draft) -> Result<()>) -> Result<()> {
-        self.edit_template(&job.tenant, &job.request.name, |draft| {
-            let entries = job.log.borrow().entries.clone();
-            draft.keep_log(&job.build_id, BuildLogRecord { entries });
-            change(draft)
-        })
-        .await
-    }
-
-    fn publish(&self, job: &Job, product: &Product, draft: &mut Draft) -> Result<()> {
-        // The template may have been shared since the build began.
-        Caller { tenant: job.tenant.clone(), admin: job.admin }.may_change(&draft.template)?;
-        // Without its build, the template was deleted.
-        let Some(build) = draft.build_mut(&job.build_id) else { return Ok(()) };
-        build.set_state(BuildState::Ready);
-        build.snapshot_id.clone_from(&product.snapshot_id);
-        build.digest.clone_from(&product.digest);
-        (build.resources, build.finished_at) = (Some(product.resources), Some(time::now()));
-        draft.claim(self.snapshot_record(&product.snapshot_id)?);
-        draft.tag(&job.request.tags, &job.build_id);
+        let key = keys::build_log(&job.build_id);
+        let log = BuildLogRecord { entries: job.log.borrow().entries.clone() };
+        self.records().commit(Transaction::new().put(&key, &log)).await?;
+        let is_listed = self.edit_template(&job.tenant, &job.request.name, |draft| {
+            change(draft).map(|()| draft.build_mut(&job.build_id).is_some())
+        });
+        if !is_listed.await? {
+            self.records().commit(Transaction::new().remove(&key)).await?;
+        }
         Ok(())
     }
 
-    fn snapshot_record(&self, id: &str) -> Result<Stored<SnapshotRecord>> {
-        self.records().get(&keys::snapshot(id))?.ok_or_else(|| snapshot_not_found(id))
+    async fn snapshot_record(&self, id: &str) -> Result<Stored<SnapshotRecord>> {
+        self.records().get(&keys::snapshot(id)).await?.ok_or_else(|| snapshot_not_found(id))
     }
+}
+
+fn publish(
+    job: &Job,
+    product: &Product,
+    snapshot: &Stored<SnapshotRecord>,
+    draft: &mut Draft,
+) -> Result<()> {
+    // The template may have been shared since the build began.
+    Caller { tenant: job.tenant.clone(), admin: job.admin }.may_change(&draft.template)?;
+    // The template was deleted, or another gateway took this one for dead.
+    let Some(build) = draft.build_mut(&job.build_id).filter(|it| !it.is_finished()) else {
+        return Ok(());
+    };
+    build.set_state(BuildState::Ready);
+    build.snapshot_id.clone_from(&product.snapshot_id);
+    build.digest.clone_from(&product.digest);
+    (build.resources, build.finished_at) = (Some(product.resources), Some(time::now()));
+    if snapshot.value.tenant != job.tenant {
+        draft.claim(snapshot.clone());
+    }
+    draft.tag(&job.request.tags, &job.build_id);
+    Ok(())
 }
 
 pub fn mark_failed(build: &mut Build, error: Status, stage: &str) {

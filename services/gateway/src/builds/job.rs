@@ -26,7 +26,7 @@ const WAITING_LIMIT: Duration = Duration::from_secs(600);
 pub const TIME_LIMIT: Duration = Duration::from_secs(2 * 3600);
 
 const ROOM_RETRY: Duration = Duration::from_secs(2);
-pub const RESTART: &str = "the server restarted";
+pub const RESTART: &str = "the server restarted, or its gateway was lost";
 
 /// A recipe, with the uploads that it copies from. Registry credentials live only here.
 pub type Order = (Recipe, Vec<Hold>);
@@ -42,7 +42,7 @@ pub struct Job {
     pub order: Mutex<Option<oneshot::Sender<Order>>>,
     pub finished: CancellationToken,
     cancelled: CancellationToken,
-    why_cancelled: OnceLock<&'static str>,
+    why_cancelled: OnceLock<String>,
 }
 
 impl Job {
@@ -66,8 +66,8 @@ impl Job {
         (Arc::new(job), ordered)
     }
 
-    pub fn cancel(&self, why: &'static str) {
-        self.why_cancelled.get_or_init(|| why);
+    pub fn cancel(&self, why: &str) {
+        self.why_cancelled.get_or_init(|| why.into());
         self.cancelled.cancel();
     }
 
@@ -75,7 +75,7 @@ impl Job {
         self.log.send_modify(|log| log.note(text.as_ref()));
     }
 
-    /// Repeats `attempt` for as long as no node has room for it.
+    /// Repeats `attempt` whenever its wait for room runs out.
     pub async fn with_room<T, F: Future<Output = Result<T>>>(
         &self,
         attempt: impl Fn() -> F,
@@ -107,7 +107,7 @@ impl Gateway {
     pub(super) async fn work(&self, job: &Arc<Job>, ordered: oneshot::Receiver<Order>) {
         let mut workshop = Workshop::new(self, job);
         let made = job.cancelled.run_until_cancelled(self.make(job, ordered, &mut workshop)).await;
-        let why = job.why_cancelled.get().unwrap_or(&"");
+        let why = job.why_cancelled.get().map_or("", String::as_str);
         workshop.close().await;
         let made = match made.unwrap_or_else(|| Err(stopped(why))) {
             // Nobody else can pause its sandbox.
@@ -128,7 +128,7 @@ impl Gateway {
         let (recipe, uploads) = loop {
             match timeout(WAITING_LIMIT, &mut ordered).await {
                 Ok(Ok(order)) => break order,
-                Err(_) if self.arriving_bytes(&job.tenant)? > 0 => {}
+                Err(_) if self.arriving_bytes(&job.tenant).await? > 0 => {}
                 _ => return Err(stopped("it was never started")),
             }
         };

@@ -4,9 +4,7 @@ use std::future::ready;
 
 use coppice_proto::{
     Link, Reason, ids,
-    internal::{
-        CacheRecord, PutLayerRequest, ReadLayerRequest, layer_store_client::LayerStoreClient,
-    },
+    internal::{CacheRecord, PutLayerRequest, ReadLayerRequest},
     v1::{CopyRequest, UploadRequest, files_client::FilesClient},
 };
 use coppice_records::{Transaction, keys};
@@ -14,7 +12,7 @@ use coppice_relay::{peek, resume};
 use futures::{StreamExt, stream};
 use tonic::{Result, Streaming};
 
-use super::{cache, holds::Hold, sweep::UPLOAD_BUDGET};
+use super::{cache, holds::Hold, trim::UPLOAD_BUDGET};
 use crate::{Gateway, limits};
 
 const MAX_BYTES: u64 = 8 << 30;
@@ -51,7 +49,7 @@ impl Gateway {
             size,
             data,
         });
-        let stored = if self.arriving_bytes(tenant)? > UPLOAD_BUDGET {
+        let stored = if self.arriving_bytes(tenant).await? > UPLOAD_BUDGET {
             Err(Reason::NoCapacity.error("too much of the tenant's uploads is still arriving"))
         } else {
             self.layer_store().put(parts).await.map(drop)
@@ -65,8 +63,8 @@ impl Gateway {
         stored
     }
 
-    pub(super) fn arriving_bytes(&self, tenant: &str) -> Result<u64> {
-        let arriving = self.records().list(&keys::build_cache(tenant, ARRIVING))?;
+    pub(super) async fn arriving_bytes(&self, tenant: &str) -> Result<u64> {
+        let arriving = self.records().list(&keys::build_cache(tenant, ARRIVING)).await?;
         Ok(arriving.iter().map(|it| it.value.bytes).sum())
     }
 
@@ -92,9 +90,5 @@ impl Gateway {
             ready(chunk.ok().map(|it| CopyRequest { data: it.data, ..CopyRequest::default() }))
         });
         files.copy(stream::once(ready(first)).chain(rest)).await.map(drop)
-    }
-
-    fn layer_store(&self) -> LayerStoreClient<Link> {
-        LayerStoreClient::new(self.config.snapshotd.clone())
     }
 }

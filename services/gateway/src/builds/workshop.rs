@@ -1,7 +1,7 @@
 //! One build's sandbox, and the snapshot that its steps have reached. A sandbox is started only
 //! for the first step that the cache does not have.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use coppice_proto::{
     Link, OrInternal, Reason, ids,
@@ -10,8 +10,8 @@ use coppice_proto::{
     time,
     v1::{
         CopyRequest, CreateRequest, CreateSnapshotRequest, ExecRequest, KillRequest, Outcome,
-        PathRequest, Resources, SandboxOptions, SandboxRef, Snapshot, command_event::Event,
-        commands_client::CommandsClient, files_client::FilesClient,
+        PathRequest, Queueing, Resources, SandboxOptions, SandboxRef, Snapshot,
+        command_event::Event, commands_client::CommandsClient, files_client::FilesClient,
         sandboxes_client::SandboxesClient, snapshots_client::SnapshotsClient,
     },
 };
@@ -19,7 +19,7 @@ use coppice_records::{Guard, Transaction, keys};
 use tonic::Result;
 
 use super::{
-    accounts, cache,
+    BUILD_LABEL, accounts, cache,
     context::Work,
     hidden_tenant,
     holds::Hold,
@@ -27,6 +27,9 @@ use super::{
     log::Lines,
 };
 use crate::{Caller, Gateway};
+
+/// After this long without room, the log says so.
+const QUIET_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Workshop {
     pub gateway: Gateway,
@@ -187,7 +190,12 @@ impl Workshop {
         if let Some(sandbox) = &self.sandbox {
             return Ok(sandbox.id.clone());
         }
-        let options = SandboxOptions { timeout: Some(time::span(TIME_LIMIT)), ..<_>::default() };
+        let options = SandboxOptions {
+            timeout: Some(time::span(TIME_LIMIT)),
+            labels: [(BUILD_LABEL.into(), self.job.build_id.clone())].into(),
+            queueing: Some(Queueing { max_wait: Some(time::span(QUIET_WAIT)), ..<_>::default() }),
+            ..SandboxOptions::default()
+        };
         let request = CreateRequest {
             template: self.head.clone(),
             resources: Some(self.resources),

@@ -1,6 +1,6 @@
 //! Finding, tagging, sharing and deleting templates.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use coppice_proto::{
     Reason,
@@ -10,38 +10,40 @@ use coppice_proto::{
     v1::{Build, BuildState, ListTemplatesRequest, ListTemplatesResponse, Template},
 };
 use coppice_records::{View, keys};
+use futures::{StreamExt, TryStreamExt, stream};
 use tonic::Result;
 
 use super::Draft;
 use crate::{Caller, Gateway, limits};
 
+const READ_AT_ONCE: usize = 16;
+
 impl Gateway {
-    pub(super) fn template(&self, tenant: &str, name: &str) -> Result<Template> {
-        visible(&self.records().view()?, tenant, name)?.ok_or_else(|| snapshot_not_found(name))
+    pub(super) async fn template(&self, tenant: &str, name: &str) -> Result<Template> {
+        visible(&self.records().view(), tenant, name).await?.ok_or_else(|| snapshot_not_found(name))
     }
 
-    pub(super) fn list_templates(
+    pub(super) async fn list_templates(
         &self,
         tenant: &str,
         request: &ListTemplatesRequest,
     ) -> Result<ListTemplatesResponse> {
-        let view = self.records().view()?;
-        let built = view.list(&keys::templates_of(tenant))?.into_iter();
-        let built = built.filter_map(|it| Some(it.value.template?.name));
-        let named = view.list(&keys::snapshots())?.into_iter().filter_map(|it| {
-            let snapshot = it.value.snapshot.filter(|snapshot| !snapshot.name.is_empty())?;
-            (snapshot.shared || it.value.tenant == tenant).then_some(snapshot.name)
-        });
-        let mut found = BTreeMap::new();
-        for name in built.chain(named) {
-            if !found.contains_key(&name) {
-                found.extend(visible(&view, tenant, &name)?.map(|template| (name, template)));
-            }
-        }
+        let view = &self.records().view();
+        let built = view.list(&keys::templates_of(tenant)).await?.into_iter();
+        let mut names: BTreeSet<_> = built.filter_map(|it| Some(it.value.template?.name)).collect();
+        let mut named = view.list(&keys::name(Some(tenant), "")).await?;
+        named.extend(view.list(&keys::name(None, "")).await?);
+        let holders = stream::iter(named)
+            .map(|name| async move { view.get(&keys::snapshot(&name.value.snapshot_id)).await });
+        let holders: Vec<_> = holders.buffered(READ_AT_ONCE).try_collect().await?;
+        names.extend(holders.into_iter().filter_map(|it| Some(it?.value.snapshot?.name)));
+        let found =
+            stream::iter(names).map(|name| async move { visible(view, tenant, &name).await });
+        let found: Vec<_> = found.buffered(READ_AT_ONCE).try_collect().await?;
         let page =
             Page { size: request.page_size, token: &request.page_token, oldest_first: false };
         let (templates, next_page_token) =
-            page.of(found.into_values().collect(), |it| (it.created_at, &it.name))?;
+            page.of(found.into_iter().flatten().collect(), |it| (it.created_at, &it.name))?;
         Ok(ListTemplatesResponse { templates, next_page_token })
     }
 
@@ -94,12 +96,12 @@ impl Gateway {
 
     pub(super) async fn delete_template(&self, caller: &Caller, name: &str) -> Result<()> {
         let deleted = self.edit_own(caller, name, |draft| {
-            let builds = draft.template.builds.clone();
             draft.delete();
-            Ok(builds)
+            Ok(draft.runners.clone())
         });
-        for build in deleted.await? {
-            self.builds.cancel(&build.id, "its template was deleted").await;
+        for (id, runner) in deleted.await? {
+            // A build that cannot be told finds out when it ends.
+            drop(self.stop_work(&runner.gateway_id, &id, "its template was deleted").await);
         }
         Ok(())
     }
@@ -110,9 +112,9 @@ impl Gateway {
         name: &str,
         change: impl Fn(&mut Draft) -> Result<T>,
     ) -> Result<T> {
+        self.template(&caller.tenant, name).await?;
         self.edit_template(&caller.tenant, name, |draft| {
             if !draft.exists() {
-                self.template(&caller.tenant, name)?;
                 return Err(Reason::Forbidden.error(format!("{name} belongs to another tenant")));
             }
             caller.may_change(&draft.template)?;
@@ -137,16 +139,16 @@ fn reachable(template: &Template) -> Result<Template> {
     Ok(template.clone())
 }
 
-fn visible(view: &View, tenant: &str, name: &str) -> Result<Option<Template>> {
-    let own = Draft::read(view, tenant, name)?;
+async fn visible(view: &View, tenant: &str, name: &str) -> Result<Option<Template>> {
+    let own = Draft::read(view, tenant, name).await?;
     if own.exists() {
         return Ok(Some(own.template));
     }
-    let Some(shared) = view.get(&keys::name(None, name))? else { return Ok(None) };
-    let Some(holder) = view.get(&keys::snapshot(&shared.value.snapshot_id))? else {
+    let Some(shared) = view.get(&keys::name(None, name)).await? else { return Ok(None) };
+    let Some(holder) = view.get(&keys::snapshot(&shared.value.snapshot_id)).await? else {
         return Ok(None);
     };
-    let mut template = Draft::read(view, &holder.value.tenant, name)?.template;
+    let mut template = Draft::read(view, &holder.value.tenant, name).await?.template;
     let Template { tags, builds, .. } = &mut template;
     builds.retain(|build| tags.values().any(|tag| tag.build_id == build.id));
     Ok(template.shared.then_some(template))

@@ -7,15 +7,19 @@ use std::{
 
 use coppice_proto::{
     Reason,
-    internal::{BuildLogRecord, NameRecord, SnapshotRecord, TemplateRecord},
+    internal::{BuildRunner, NameRecord, SnapshotRecord, TemplateRecord},
     templates::{DEFAULT_TAG, build_id_of},
     time,
     v1::{Build, BuildState, Snapshot, Tag, Template},
 };
-use coppice_records::{Guard, Key, Stored, Transaction, View, keys};
+use coppice_records::{Guard, Key, MAX_OPERATIONS, Stored, Transaction, View, keys};
+use futures::future::try_join_all;
 use tonic::Result;
 
-use crate::{Gateway, limits::MAX_TAGS};
+use crate::{
+    Gateway,
+    limits::{self, MAX_TAGS},
+};
 
 const KEPT_UNTAGGED_BUILDS: usize = 20;
 const FAILURES_KEPT_FOR: Duration = Duration::from_secs(7 * 86_400);
@@ -23,6 +27,8 @@ const FAILURES_KEPT_FOR: Duration = Duration::from_secs(7 * 86_400);
 /// A template that does not exist is one without builds.
 pub struct Draft {
     pub template: Template,
+    /// Of the unfinished builds, by id.
+    pub runners: BTreeMap<String, BuildRunner>,
     tenant: String,
     stored: Option<Stored<TemplateRecord>>,
     /// The name in the tenant's own namespace, and in the shared one.
@@ -30,12 +36,11 @@ pub struct Draft {
     snapshots: BTreeMap<String, Stored<SnapshotRecord>>,
     /// The snapshots that go when their builds do.
     disposable: BTreeSet<String>,
-    log: Option<(String, BuildLogRecord)>,
 }
 
 impl Gateway {
-    pub(crate) fn draft(&self, tenant: &str, name: &str) -> Result<Draft> {
-        Draft::read(&self.records().view()?, tenant, name)
+    pub(crate) async fn draft(&self, tenant: &str, name: &str) -> Result<Draft> {
+        Draft::read(&self.records().view(), tenant, name).await
     }
 
     /// Applies `change` in one transaction, and again whenever another got in first.
@@ -45,37 +50,47 @@ impl Gateway {
         name: &str,
         change: impl Fn(&mut Draft) -> Result<T>,
     ) -> Result<T> {
-        loop {
-            let mut draft = self.draft(tenant, name)?;
+        let change = &change;
+        let plan = |view| async move {
+            let mut draft = Draft::read(&view, tenant, name).await?;
             let answer = change(&mut draft)?;
-            if self.records().commit(draft.into_transaction()?).await?.is_some() {
-                return Ok(answer);
-            }
+            let (transaction, rest) = draft.into_transactions()?;
+            Ok((transaction, (answer, rest)))
+        };
+        let (answer, rest) = self.records().change(plan).await?;
+        for removals in rest {
+            self.records().commit(removals).await?;
         }
+        Ok(answer)
     }
 }
 
 impl Draft {
-    pub fn read(view: &View, tenant: &str, name: &str) -> Result<Self> {
-        let stored = view.get(&keys::template(tenant, name))?;
+    pub async fn read(view: &View, tenant: &str, name: &str) -> Result<Self> {
+        limits::length("template name", name, limits::MAX_NAME_BYTES)?;
+        let stored = view.get(&keys::template(tenant, name)).await?;
         let mut draft = Self {
             template: stored.as_ref().and_then(|it| it.value.template.clone()).unwrap_or_default(),
+            runners: stored.as_ref().map(|it| it.value.runners.clone()).unwrap_or_default(),
             tenant: tenant.into(),
             stored,
-            names: [view.get(&keys::name(Some(tenant), name))?, view.get(&keys::name(None, name))?],
+            names: [
+                view.get(&keys::name(Some(tenant), name)).await?,
+                view.get(&keys::name(None, name)).await?,
+            ],
             snapshots: BTreeMap::new(),
             disposable: BTreeSet::new(),
-            log: None,
         };
         let built = draft.template.builds.iter().map(|build| &build.snapshot_id);
         let named = draft.names.iter().flatten().map(|name| &name.value.snapshot_id);
-        for id in built.chain(named) {
-            if let Some(found) =
-                view.get(&keys::snapshot(id))?.filter(|it| it.value.tenant == tenant)
-            {
-                draft.snapshots.insert(id.clone(), found);
-            }
-        }
+        let places: Vec<_> =
+            built.chain(named).filter(|id| !id.is_empty()).map(|id| keys::snapshot(id)).collect();
+        let found = try_join_all(places.iter().map(|key| view.get(key))).await?;
+        found
+            .into_iter()
+            .flatten()
+            .filter(|it| it.value.tenant == tenant)
+            .for_each(|it| draft.claim(it));
         draft.catch_up(name);
         Ok(draft)
     }
@@ -133,10 +148,6 @@ impl Draft {
         self.snapshots.insert(snapshot.value.id().into(), snapshot);
     }
 
-    pub fn keep_log(&mut self, build_id: &str, log: BuildLogRecord) {
-        self.log = Some((build_id.into(), log));
-    }
-
     pub fn delete(&mut self) {
         self.template.builds.clear();
         self.template.tags.clear();
@@ -147,7 +158,8 @@ impl Draft {
         self.stored.iter().flat_map(|it| &it.value.template).flat_map(|it| &it.builds)
     }
 
-    fn into_transaction(mut self) -> Result<Transaction> {
+    /// The change, and the removals of what it lets go of that do not fit in with it.
+    fn into_transactions(mut self) -> Result<(Transaction, Vec<Transaction>)> {
         if self.template.tags.len() > MAX_TAGS {
             return Err(
                 Reason::InvalidArgument.error(format!("a template has at most {MAX_TAGS} tags"))
@@ -156,21 +168,31 @@ impl Draft {
         drop_old_builds(&mut self.template);
         let default = self.template.build(DEFAULT_TAG).map(|build| build.snapshot_id.as_str());
         let change = self.write_names(Transaction::new(), default)?;
-        let mut change = self.write_snapshots(change, default);
-        if let Some((id, log)) = self.log.as_ref().filter(|it| self.template.build(&it.0).is_some())
-        {
-            change = change.put(&keys::build_log(id), log);
+        let change = self.write_snapshots(change, default);
+        let key = keys::template(&self.tenant, &self.template.name);
+        let mut change = change.when(Guard::unchanged(&key, self.stored.as_ref())).remove(&key);
+        if self.exists() {
+            let Self { template, runners, tenant, .. } = &mut self;
+            template.created_at.get_or_insert_with(time::now);
+            runners.retain(|id, _| template.build(id).is_some_and(|it| !it.is_finished()));
+            let (tenant, template) = (tenant.clone(), Some(template.clone()));
+            change =
+                change.put(&key, &TemplateRecord { tenant, template, runners: runners.clone() });
+        }
+
+        let mut all = vec![change];
+        for id in self.disposable.iter().filter(|id| self.is_disposed_of(id)) {
+            add_removal(&mut all, &keys::snapshot(id));
         }
         for gone in self.stored_builds().filter(|it| self.template.build(&it.id).is_none()) {
-            change = change.remove(&keys::build_log(&gone.id));
+            add_removal(&mut all, &keys::build_log(&gone.id));
         }
-        let key = keys::template(&self.tenant, &self.template.name);
-        let change = change.when(Guard::unchanged(&key, self.stored.as_ref()));
-        if !self.exists() {
-            return Ok(change.remove(&key));
-        }
-        self.template.created_at.get_or_insert_with(time::now);
-        Ok(change.put(&key, &TemplateRecord { tenant: self.tenant, template: Some(self.template) }))
+        Ok((all.remove(0), all))
+    }
+
+    fn is_disposed_of(&self, snapshot_id: &str) -> bool {
+        self.disposable.contains(snapshot_id)
+            && !self.template.builds.iter().any(|build| build.snapshot_id == snapshot_id)
     }
 
     fn write_names(&self, mut change: Transaction, default: Option<&str>) -> Result<Transaction> {
@@ -193,10 +215,8 @@ impl Draft {
     }
 
     fn write_snapshots(&self, mut change: Transaction, default: Option<&str>) -> Transaction {
-        for (id, read) in &self.snapshots {
+        for (id, read) in self.snapshots.iter().filter(|(id, _)| !self.is_disposed_of(id)) {
             let key = keys::snapshot(id);
-            change = change.when(Guard::unchanged(&key, Some(read)));
-            let listed = self.template.builds.iter().any(|build| build.snapshot_id == *id);
             let mut record = SnapshotRecord { tenant: self.tenant.clone(), ..read.value.clone() };
             let snapshot = record.snapshot.get_or_insert_default();
             // An old build may hold what its owner never meant to share.
@@ -204,9 +224,10 @@ impl Draft {
             snapshot.shared = self.template.shared && tagged.any(|build| build.snapshot_id == *id);
             snapshot.name =
                 if default == Some(id) { self.template.name.clone() } else { String::new() };
-            if !listed && self.disposable.contains(id) {
-                change = change.remove(&key);
-            } else if record != read.value {
+            if record != read.value || default == Some(id) {
+                change = change.when(Guard::unchanged(&key, Some(read)));
+            }
+            if record != read.value {
                 change = change.put(&key, &record);
             }
         }
@@ -216,6 +237,11 @@ impl Draft {
     fn name_key(&self, shared: bool) -> Key<NameRecord> {
         keys::name((!shared).then_some(&self.tenant), &self.template.name)
     }
+}
+
+fn add_removal<T>(changes: &mut Vec<Transaction>, key: &Key<T>) {
+    let last = changes.pop_if(|last| last.writes().len() < MAX_OPERATIONS);
+    changes.push(last.unwrap_or_default().remove(key));
 }
 
 /// Lists the snapshot that has the template's name as its default build.

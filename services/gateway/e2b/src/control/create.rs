@@ -78,6 +78,7 @@ async fn create(api: Api, headers: &HeaderMap, new: NewSandbox, default_timeout:
         pause_disk_only: pause_on_timeout && new.auto_pause_memory == Some(false),
         auto_resume: new.auto_resume.is_some_and(|resume| resume.enabled),
         paused_retention: new.paused_retention_seconds.and_then(seconds),
+        idle_pause: None,
     };
     if lifecycle.pause_disk_only && lifecycle.auto_resume {
         return Err(HttpError::invalid("`autoResume` cannot go with `autoPauseMemory: false`"));
@@ -96,6 +97,7 @@ async fn create(api: Api, headers: &HeaderMap, new: NewSandbox, default_timeout:
             env: new.env_vars.unwrap_or_default(),
             lifecycle: Some(lifecycle),
             network: Some(new.network.unwrap_or_default().native(new.allow_internet_access)?),
+            ..SandboxOptions::default()
         }),
         idempotency_key: wire::header(headers, "idempotency-key").unwrap_or_default().into(),
     };
@@ -119,6 +121,7 @@ pub async fn fork(api: Api, Id(id): Id, Options(fork): Options<Fork>) -> Created
         source: Some(fork_request::Source::SandboxId(id)),
         count,
         options: Some(SandboxOptions { timeout, ..Default::default() }),
+        ..ForkRequest::default()
     };
     let mut children = api.sandboxes().fork(request).await?.into_inner();
     let failed = |error: Status| json!({ "error": HttpError::from(error).body() });

@@ -50,6 +50,7 @@ pub async fn connect(api: Api, Id(id): Id, Options(connect): Options<Connect>) -
         sandbox_id: id,
         timeout: seconds(connect.timeout.unwrap_or(DEFAULT_TIMEOUT)),
         disk_only: connect.memory == Some(false),
+        queueing: None,
     };
     let resumed = api.sandboxes().resume(request).await?.into_inner();
     let status = if resumed.changed { StatusCode::CREATED } else { StatusCode::OK };

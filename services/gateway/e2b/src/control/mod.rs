@@ -30,6 +30,7 @@ pub struct Plane {
 }
 
 pub fn router(gateway: Gateway, domain: &str) -> Router {
+    let signer = templates::Signer::new(&gateway);
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/sandboxes", post(create::create_v1).get(list::running))
@@ -52,7 +53,7 @@ pub fn router(gateway: Gateway, domain: &str) -> Router {
         .merge(templates::routes())
         .fallback(unserved)
         .method_not_allowed_fallback(unserved)
-        .with_state(Plane { gateway, domain: domain.into(), signer: <_>::default() })
+        .with_state(Plane { gateway, domain: domain.into(), signer })
 }
 
 /// Not 404, which SDKs would take to mean that the volume, secret or template does not exist.

@@ -15,6 +15,7 @@ use serde_json::Value;
 
 use super::Plane;
 use crate::{
+    MAX_WAIT,
     error::{HttpError, Result},
     wire,
 };
@@ -36,7 +37,11 @@ impl FromRequestParts<Plane> for Api {
         let key = wire::header(&parts.headers, "x-api-key").ok_or_else(missing)?;
         let caller = plane.gateway.authenticate(key).await?;
         let tenant = caller.tenant.clone();
-        Ok(Self { link: plane.gateway.api(caller), tenant, domain: plane.domain.clone() })
+        Ok(Self {
+            link: plane.gateway.api_waiting(caller, MAX_WAIT),
+            tenant,
+            domain: plane.domain.clone(),
+        })
     }
 }
 

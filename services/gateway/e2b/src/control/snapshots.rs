@@ -32,7 +32,7 @@ pub async fn create(api: Api, Id(id): Id, Options(new): Options<NewSnapshot>) ->
         sandbox_id: id,
         name: name(&api, new.name)?,
         disk_only: new.memory == Some(false),
-        node_local: false,
+        ..CreateSnapshotRequest::default()
     };
     let snapshot = SnapshotsClient::new(api.link).create(request).await?.into_inner();
     Ok((StatusCode::CREATED, Json(view(&snapshot, &api.tenant))))
@@ -55,6 +55,7 @@ pub async fn list(api: Api, Query(filters): Query<Filters>) -> Result<Response> 
         captures_only: true,
         page_size: filters.limit.unwrap_or(0),
         page_token: filters.next_token.unwrap_or_default(),
+        ..ListSnapshotsRequest::default()
     };
     let page = SnapshotsClient::new(api.link).list(request).await?.into_inner();
     let snapshots = page.snapshots.iter().map(|snapshot| view(snapshot, &api.tenant));

@@ -85,8 +85,8 @@ impl From<Status> for Error {
             UserNotFound => Code::UNAUTHENTICATED,
             CommandNotFound | FileNotFound => Code::NOT_FOUND,
             FileExists => Code::EXISTS,
-            GuestFull | NoCapacity => Code::EXHAUSTED,
-            GuestUnresponsive | Unavailable => Code::UNAVAILABLE,
+            GuestFull | NoCapacity | OverQuota => Code::EXHAUSTED,
+            GuestUnresponsive | Unavailable | NodeUnreachable => Code::UNAVAILABLE,
             DataLost => Code::DATA_LOSS,
             _ => Code::INTERNAL,
         };

@@ -27,6 +27,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::StreamReader;
 use tonic::Status;
 
+use crate::MAX_WAIT;
+
 /// Dials `http://<sandbox id>:<port>`.
 #[derive(Clone)]
 pub struct Connector(pub Gateway);
@@ -48,7 +50,7 @@ impl tower::Service<Uri> for Connector {
             let first = TunnelRequest { sandbox_id: sandbox.id, port, data: Bytes::new() };
             let (outgoing, sent) = mpsc::channel(1);
             let rest = sent.map(|data| TunnelRequest { data, ..Default::default() });
-            let mut ports = PortsClient::new(gateway.api(caller));
+            let mut ports = PortsClient::new(gateway.api_waiting(caller, MAX_WAIT));
             let mut replies = ports.tunnel(stream::iter([first]).chain(rest)).await?.into_inner();
             replies.message().await?;
             let incoming = replies.map_ok(|reply| reply.data).map_err(io::Error::other).boxed();

@@ -7,7 +7,7 @@ use axum::{
     extract::{Request, State},
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use coppice_gateway::Caller;
+use coppice_gateway::{Caller, Gateway};
 use coppice_proto::{
     CHUNK_BYTES, time,
     v1::{UploadRef, UploadRequest, templates_client::TemplatesClient},
@@ -36,17 +36,15 @@ const VALID_FOR: Duration = Duration::from_secs(600);
 #[derive(Clone, Copy)]
 pub struct Scheme(pub &'static str);
 
-/// Its key lasts as long as the process, like the builds that uploads are for.
+/// Every gateway has the same key, so an upload can go to any of them.
 #[derive(Clone)]
 pub struct Signer(hmac::Key);
 
-impl Default for Signer {
-    fn default() -> Self {
-        Self(hmac::Key::new(hmac::HMAC_SHA256, coppice_proto::ids::secret().as_bytes()))
-    }
-}
-
 impl Signer {
+    pub fn new(gateway: &Gateway) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, &gateway.secret("e2b-upload-urls")))
+    }
+
     fn sign(&self, tenant: &str, hash: &str, expires: i64) -> String {
         let signed = format!("{tenant}\n{hash}\n{expires}");
         BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&self.0, signed.as_bytes()))
