@@ -80,6 +80,11 @@ impl Admission {
         self.seat(priority, Some((tenant.into(), resources)))
     }
 
+    /// For a sandbox that runs already, whether or not it fits.
+    pub fn readmit(&self, tenant: &str, resources: Resources) -> Seat {
+        self.enter(&mut self.ledger.entries.lock(), Some((tenant.into(), resources)))
+    }
+
     /// For a builder or a first boot, which sandboxes are waiting for.
     pub async fn wait_for_seat(&self) -> Result<Seat> {
         let mut changes = self.changes();
@@ -133,6 +138,10 @@ impl Admission {
                 entries.taken
             )));
         }
+        Ok(self.enter(&mut entries, user))
+    }
+
+    fn enter(&self, entries: &mut Entries, user: Option<(String, Resources)>) -> Seat {
         entries.taken += 1;
         if let Some((tenant, resources)) = &user {
             let usage = entries.usage.entry(tenant.clone()).or_default();
@@ -140,7 +149,7 @@ impl Admission {
             usage.cpus += resources.cpus;
             usage.memory_mib += u64::from(resources.memory_mib);
         }
-        Ok(Seat { ledger: self.ledger.clone(), user })
+        Seat { ledger: self.ledger.clone(), user }
     }
 
     fn room(&self, priority: Priority, taken: u32, available_mib: u32) -> u32 {

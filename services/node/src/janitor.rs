@@ -15,12 +15,13 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const COPIES_PER_SOURCE: usize = 8;
 
 impl Node {
-    /// No VM and no upload outlives the node's process. Owners find their sandboxes lost.
+    /// Owners adopt their VMs, or find them lost. No upload outlives the node's process.
     pub(crate) async fn recover(&self) -> Result<()> {
         let sandboxes = self.records().list(&keys::sandboxes()).await?;
         let own = sandboxes.iter().map(|it| &it.value).filter(|it| it.node_id == self.config.id);
         let running = own.filter(|it| it.state() == SandboxState::Running);
-        try_join_all(running.map(|it| self.ask(it.id(), |_| async { Ok(()) }.boxed()))).await?;
+        let ids = running.map(|it| it.id().to_owned()).chain(self.orphans.ids());
+        try_join_all(ids.map(|id| self.ask(&id, |_| async { Ok(()) }.boxed()))).await?;
 
         let snapshots = self.records().list(&keys::snapshots()).await?;
         for record in snapshots.iter().map(|it| &it.value) {

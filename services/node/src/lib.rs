@@ -5,10 +5,10 @@
 
 mod admission;
 mod guest;
-mod hypervisor;
 mod images;
 mod janitor;
 mod launch;
+mod machine;
 mod origin;
 mod pace;
 mod route;
@@ -27,21 +27,28 @@ use coppice_peers::Membership;
 use coppice_proto::{
     Link, OrInternal, Reason, Role,
     internal::{
-        Registration, catalog_client::CatalogClient, disk_server_client::DiskServerClient,
+        KeeperInfo, Platform, Registration, catalog_client::CatalogClient,
+        disk_server_client::DiskServerClient, keeper_client::KeeperClient,
         layer_store_client::LayerStoreClient, node_server::NodeServer,
     },
 };
 use coppice_records::Records;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Result, service::Routes};
 use tracing::Instrument;
 
 use crate::{
-    admission::Admission, images::Images, pace::Pace, sandbox::Owners, slots::Slots,
-    standing::Standing, templates::Templates,
+    admission::Admission,
+    images::Images,
+    pace::Pace,
+    sandbox::{Orphans, Owners},
+    slots::Slots,
+    standing::Standing,
+    templates::Templates,
 };
-pub use hypervisor::Hypervisor;
+pub use slots::FIRST_UID;
 
 pub struct Config {
     pub id: String,
@@ -52,13 +59,11 @@ pub struct Config {
     pub scheduler: Link,
     pub snapshotd: Link,
     pub disk_server: Link,
-    /// Where the disk server has mounted its files.
-    pub files: PathBuf,
+    pub keeper: Link,
+    /// What the latest keeper said of itself. The node adopts the first one's machines.
+    pub keeper_info: watch::Receiver<KeeperInfo>,
     /// On disk, for archives while they are imported.
     pub scratch: PathBuf,
-    /// Only for reporting.
-    pub disk_front_end: String,
-    pub hypervisor: Hypervisor,
     pub egress: Egress,
     pub max_sandboxes: u32,
     /// Started hypervisors to keep waiting.
@@ -81,10 +86,11 @@ pub struct Parts {
     templates: Templates,
     images: Images,
     owners: Owners,
+    orphans: Orphans,
     /// Work that must finish even if its caller hangs up.
     tasks: TaskTracker,
     stopping: CancellationToken,
-    lost_in_stopping: Mutex<Vec<String>>,
+    left_running: Mutex<Vec<String>>,
 }
 
 impl std::ops::Deref for Node {
@@ -99,7 +105,9 @@ impl Node {
     /// Settles what an earlier run left behind, and reports for work.
     pub async fn start(config: Config) -> Result<Self> {
         let me = Registration { id: config.id.clone(), address: config.address.clone() };
+        let orphans = Orphans::new(&config.keeper_info.borrow().machines);
         let node = Self(Arc::new(Parts {
+            orphans,
             membership: coppice_peers::join(&config.records, Role::Node, me).await?,
             standing: Standing::default(),
             admission: Admission::new(config.max_sandboxes)?,
@@ -111,7 +119,7 @@ impl Node {
             owners: Owners::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
-            lost_in_stopping: Mutex::default(),
+            left_running: Mutex::default(),
         }));
         node.recover().await?;
         tokio::spawn(node.clone().keep_registered());
@@ -127,14 +135,14 @@ impl Node {
         coppice_relay::add_to(routes, self.clone())
     }
 
-    /// Puts every running sandbox to sleep, and returns once no VM is left. Gives the ids of those that
-    /// could not be paused.
+    /// Puts every running sandbox to sleep, and gives the ids of those that could not be stored.
+    /// These run on in the keeper.
     pub async fn stop(&self) -> Vec<String> {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
         self.membership.leave().await;
-        self.lost_in_stopping.lock().clone()
+        self.left_running.lock().clone()
     }
 
     /// Runs `work` to its end even if the caller hangs up.
@@ -158,6 +166,14 @@ impl Node {
 
     fn records(&self) -> &Records {
         &self.config.records
+    }
+
+    fn platform(&self) -> Platform {
+        self.config.keeper_info.borrow().platform.clone().unwrap_or_default()
+    }
+
+    fn keeper(&self) -> KeeperClient<Link> {
+        KeeperClient::new(self.config.keeper.clone())
     }
 
     fn disk_server(&self) -> DiskServerClient<Link> {

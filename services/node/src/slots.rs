@@ -2,20 +2,16 @@
 
 use std::{
     collections::VecDeque,
-    os::fd::AsFd,
     sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
 
-use coppice_net::Namespace;
-use coppice_proto::OrInternal;
-use coppice_vmm::Vm;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tonic::Result;
 
-use crate::Node;
+use crate::{Node, machine::Machine};
 
 /// Above the ranges that systemd and container runtimes hand out by default.
 pub const FIRST_UID: u32 = 0x7100_0000;
@@ -23,15 +19,8 @@ const UID_COUNT: u32 = 0x0800_0000;
 /// How long a pool rests after it failed to fill.
 pub const RETRY_AFTER: Duration = Duration::from_secs(5);
 
-/// A started, idle hypervisor with a user and a network of its own.
-pub struct Slot {
-    pub uid: u32,
-    pub namespace: Namespace,
-    pub vm: Vm,
-}
-
 pub struct Slots {
-    spare: Mutex<VecDeque<Slot>>,
+    spare: Mutex<VecDeque<Machine>>,
     taken: Notify,
     next_uid: AtomicU32,
 }
@@ -51,18 +40,18 @@ pub fn count_pool_use(pool: &'static str, hit: bool) {
 
 impl Node {
     #[tracing::instrument(target = "phase", name = "slot", skip_all)]
-    pub(crate) async fn take_slot(&self) -> Result<Slot> {
+    pub(crate) async fn take_slot(&self) -> Result<Machine> {
         loop {
-            let Some(mut slot) = self.slots.spare.lock().pop_front() else {
+            let Some(slot) = self.slots.spare.lock().pop_front() else {
                 count_pool_use("hypervisors", false);
                 return self.make_slot().await;
             };
             self.slots.taken.notify_one();
-            if !slot.vm.has_exited() {
+            if slot.exit().is_none() {
                 count_pool_use("hypervisors", true);
                 return Ok(slot);
             }
-            slot.vm.destroy().await;
+            slot.destroy().await;
         }
     }
 
@@ -77,7 +66,7 @@ impl Node {
             }
         }
         let spare = std::mem::take(&mut *self.slots.spare.lock());
-        join_all(spare.into_iter().map(|slot| slot.vm.destroy())).await;
+        join_all(spare.into_iter().map(Machine::destroy)).await;
     }
 
     async fn slot_wanted(&self) {
@@ -87,10 +76,8 @@ impl Node {
         self.pace.lull().await;
     }
 
-    async fn make_slot(&self) -> Result<Slot> {
+    async fn make_slot(&self) -> Result<Machine> {
         let uid = FIRST_UID + self.slots.next_uid.fetch_add(1, Ordering::Relaxed) % UID_COUNT;
-        let namespace = self.config.egress.namespace(uid).await.or_internal("making a network")?;
-        let vm = self.config.hypervisor.launcher.spawn(uid, namespace.as_fd()).await;
-        Ok(Slot { uid, vm: vm.or_internal("starting a hypervisor")?, namespace })
+        Machine::spawn(self, uid).await
     }
 }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tonic::Result;
 
-use crate::{Hypervisor, Node};
+use crate::Node;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const REPORT_DEADLINE: Duration = Duration::from_secs(2);
@@ -107,14 +107,14 @@ impl Node {
     }
 
     fn status(&self) -> Result<NodeStatus> {
-        let Hypervisor { launcher, reason } = &self.config.hypervisor;
-        let (mut status, platform) = (self.admission.status()?, launcher.platform());
+        let (mut status, platform) = (self.admission.status()?, self.platform());
+        let keeper = self.config.keeper_info.borrow();
         let info = status.info.get_or_insert_default();
         info.id = self.config.id.clone();
         info.hypervisor = platform.hypervisor.clone();
         info.hypervisor_version = platform.hypervisor_version.clone();
-        info.hypervisor_reason = reason.clone();
-        info.disk_front_end = self.config.disk_front_end.clone();
+        info.hypervisor_reason = keeper.hypervisor_reason.clone();
+        info.disk_front_end = keeper.disk_front_end.clone();
         if self.must_take_work().is_err() {
             (info.room, status.reserve) = (0, 0);
         }

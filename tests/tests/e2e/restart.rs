@@ -47,30 +47,61 @@ async fn a_clean_stop_pauses_running_sandboxes_with_their_commands() {
 }
 
 #[tokio::test]
-async fn a_killed_server_leaves_no_hypervisor_and_loses_only_what_was_running() {
-    let mut server = Server::start(&["--spare-vms", "1", "--warm-guests", "1"]);
-    let running = server.client().await.create("base").await.unwrap();
-    let paused = running.child().await;
-    let boot = boot_marker(&paused).await;
-    paused.pause().await.unwrap();
+async fn a_killed_server_adopts_its_running_sandboxes_with_their_commands() {
+    let mut server = Server::start(&["--spare-vms", "1"]);
+    let sandbox = server.client().await.create("base").await.unwrap();
+    let memory = Memory::start(&sandbox).await;
+    memory.add(&sandbox, "before").await;
+    let script = "echo before; until [ -e go ]; do sleep 0.2; done; echo after";
+    let command = sandbox.spawn(script).await.unwrap().id().to_owned();
     let before = server.footprint();
-    assert!(!before.hypervisors().is_empty());
+
+    // It dies somewhere in a capture.
+    let capturing = tokio::spawn(async move {
+        loop {
+            sandbox.checkpoint().await.unwrap();
+        }
+    });
+    let client = server.client().await;
+    eventually("it is capturing", async || client.list_snapshots().await.unwrap().len() > 2).await;
     server.kill();
-    eventually("its processes are gone", async || {
-        !before.processes.iter().any(|one| one.is_running())
-    })
-    .await;
+    capturing.abort();
+    let running = || before.hypervisors().iter().filter(|it| it.is_running()).count();
+    eventually("only the sandbox's hypervisor is left", async || running() == 1).await;
 
     server.start_again();
     let client = server.client().await;
-    let (running, paused) = (client.sandbox(running.id()), client.sandbox(paused.id()));
-    assert_eq!(
-        until_state(&running, v1::SandboxState::Ended).await.end_cause(),
-        v1::EndCause::Lost
-    );
-    assert_fails(running.resume().await, Reason::SandboxEnded);
-    paused.resume().await.unwrap();
-    assert_eq!(boot_marker(&paused).await, boot);
+    let sandbox = client.sandbox(client.list().await.unwrap().remove(0).id);
+    sandbox.sh("touch go").await;
+    assert_eq!(sandbox.attach(&command).output().await.unwrap().stdout_text(), "before\nafter\n");
+    assert_eq!(memory.add(&sandbox.child().await, "after").await, "before after");
+    server.stop();
+    assert!(!before.processes.iter().any(|one| one.is_running()));
+}
+
+#[tokio::test]
+async fn a_dead_disk_server_or_keeper_is_replaced_and_loses_only_what_was_running() {
+    let server = Server::start(&["--spare-vms", "1"]);
+    let client = server.client().await;
+    let paused = client.create("base").await.unwrap();
+    let boot = boot_marker(&paused).await;
+    for victim in ["disk-server", "keeper"] {
+        paused.pause().await.unwrap();
+        let (running, before) = (client.create("base").await.unwrap(), server.footprint());
+        let is_victim = |pid| {
+            let arguments = std::fs::read_to_string(format!("/proc/{pid}/cmdline"));
+            arguments.is_ok_and(|it| it.split('\0').nth(1) == Some(victim))
+        };
+        let pid = before.processes.iter().map(|it| it.pid).find(|&pid| is_victim(pid)).unwrap();
+        kill(Pid::from_raw(pid as i32), Signal::SIGKILL).unwrap();
+
+        let ended = until_state(&running, v1::SandboxState::Ended).await;
+        assert_eq!(ended.end_cause(), v1::EndCause::Lost);
+        assert_fails(running.resume().await, Reason::SandboxEnded);
+        eventually("it resumes", async || paused.resume().await.is_ok()).await;
+        assert_eq!(boot_marker(&paused).await, boot);
+        assert!(!before.hypervisors().iter().any(|one| one.is_running()));
+    }
 }
 
 #[tokio::test]

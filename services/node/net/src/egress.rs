@@ -1,6 +1,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::sync::Arc;
 
 use nix::sys::resource::{Resource, getrlimit};
@@ -49,6 +50,12 @@ impl Egress {
     /// are public or inside an opened block.
     pub fn close(&self, addresses: HashSet<Ipv4Addr>) {
         *self.0.cluster.write() = addresses;
+    }
+
+    /// Takes over a namespace that an earlier process made. Its way out starts closed.
+    pub fn adopt(&self, path: &Path) -> Result<Namespace> {
+        let (netns, tap) = kernel::open(path).map_err(Error::trying("open a network namespace"))?;
+        Ok(Namespace::new(self.0.clone(), netns, tap))
     }
 
     /// A new namespace whose tap belongs to the uid `tap_owner`. Its way out starts closed.

@@ -8,8 +8,8 @@ use coppice_proto::{
     Link, Reason,
     guest::ENVD_PORT,
     internal::{
-        ActivityRequest, FreezeRequest, GuestDefaults, HandshakeRequest, UnpackRequest,
-        envd_client::EnvdClient,
+        ActivityRequest, FreezeRequest, GuestDefaults, HandshakeRequest, SandboxRecord,
+        UnpackRequest, envd_client::EnvdClient,
     },
     time,
     v1::{ExecRequest, commands_client::CommandsClient},
@@ -91,6 +91,17 @@ pub struct Identity {
     pub forget_commands: bool,
 }
 
+impl Identity {
+    pub fn of(record: &SandboxRecord, forget_commands: bool) -> Self {
+        Self {
+            sandbox_id: record.id().into(),
+            template: record.sandbox.as_ref().map(|it| it.template.clone()).unwrap_or_default(),
+            defaults: record.defaults.clone(),
+            forget_commands,
+        }
+    }
+}
+
 impl Guest {
     #[tracing::instrument(target = "phase", name = "handshake", skip_all)]
     pub async fn handshake(&mut self, identity: Identity) -> Result<()> {
@@ -146,7 +157,7 @@ impl Guest {
         let stopping = self.node.stopping.clone();
         tokio::select! {
             unpacked = envd.unpack(parts) => unpacked.map(drop).map_err(distrust),
-            _ = self.exited() => Err(unresponsive("the builder VM stopped")),
+            _ = self.machine.exited() => Err(unresponsive("the builder VM stopped")),
             () = stopping.cancelled() => self.node.must_be_open(),
         }
     }

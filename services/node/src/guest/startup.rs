@@ -53,7 +53,7 @@ impl Guest {
         let stopping = self.node.stopping.clone();
         let outcome = tokio::select! {
             outcome = timeout(READY_WITHIN, start) => outcome,
-            _ = self.exited() => Ok(Err(not_ready("guest stopped", &[]))),
+            _ = self.machine.exited() => Ok(Err(not_ready("guest stopped", &[]))),
             () = stopping.cancelled() => Ok(self.node.must_be_open()),
         };
         let late = format!("ready command did not pass within {} s", READY_WITHIN.as_secs());

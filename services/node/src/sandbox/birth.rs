@@ -39,7 +39,7 @@ impl Owner {
         stamp(&mut record);
         let (recorded, guest) = tokio::join!(
             self.commit(&record, conditions),
-            self.bring_up(&record, &origin.head, origin.booted_copy.as_deref())
+            self.bring_up(&record, record.epoch, &origin.head, origin.booted_copy.as_deref())
         );
 
         let guest = match (recorded, guest) {

@@ -42,7 +42,7 @@ impl Idleness {
         if Instant::now() < self.earliest(period) {
             return false;
         }
-        let in_use = self.calls.lock().open > 0 || guest.has_flows();
+        let in_use = self.calls.lock().open > 0 || guest.machine.namespace.has_flows();
         let idle_for = if in_use { Duration::ZERO } else { guest.idle_for().await };
         let idled = idle_for >= period;
         // After a failed attempt to sleep, too, a whole period passes before the next.

@@ -1,6 +1,7 @@
 //! One task owns each sandbox, and everything else sends it requests. A request runs to its end
 //! even if its caller hangs up, so no transition is left half done.
 
+mod adoption;
 mod birth;
 mod captures;
 mod idleness;
@@ -12,4 +13,4 @@ mod requests;
 mod rollback;
 mod transitions;
 
-pub use self::{birth::Birth, idleness::OpenCall, owner::Owner, owners::Owners};
+pub use self::{adoption::Orphans, birth::Birth, idleness::OpenCall, owner::Owner, owners::Owners};

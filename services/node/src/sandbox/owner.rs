@@ -131,7 +131,7 @@ impl Owner {
             }
         };
         tokio::select! {
-            _ = running.guest.exited() => {}
+            _ = running.guest.machine.exited() => {}
             () = alarm => {}
             () = self.node.stopping.cancelled() => {}
         }
@@ -139,15 +139,13 @@ impl Owner {
 
     /// Acts on a VM that is gone, a deadline that has passed, idleness, or a node that is stopping.
     pub(super) async fn catch_up(&mut self) {
-        if let Some(running) = &mut self.running
-            && let Some(cause) = running.guest.exit().await
-        {
+        if let Some(cause) = self.running.as_ref().and_then(|it| it.guest.machine.exit()) {
             (self.exit, self.retry_at) = (Some(cause), Instant::now());
             self.obey_unasked(Verb::Exited(cause)).await;
             self.release(Departure::Ended(cause)).await;
         }
         if self.retry_at <= Instant::now() {
-            if self.phase() == Phase::Running && !self.is_running() {
+            if self.is_needed() && !self.is_running() {
                 self.obey_unasked(Verb::Exited(self.exit.unwrap_or(EndCause::Lost))).await;
             } else if self.phase() != Phase::Elsewhere && self.is_overdue() {
                 self.expire().await;
@@ -182,14 +180,15 @@ impl Owner {
             }
             sleep(RETRY_AFTER).await;
         }
-        node.lost_in_stopping.lock().push(self.id.clone());
-        self.release(Departure::Ended(EndCause::Lost)).await;
+        // The keeper holds its VM for the next start.
+        node.left_running.lock().push(self.id.clone());
+        self.running.take().inspect(|it| _ = it.departure.send_replace(Some(Departure::Asleep)));
     }
 
     /// A request that failed because the VM ended under it should say so.
     pub(super) async fn explain(&mut self, error: Status) -> Status {
         let Some(running) = &mut self.running else { return error };
-        let Some(cause) = running.guest.exit().await else { return error };
+        let Some(cause) = running.guest.machine.exit_now().await else { return error };
         self.catch_up().await;
         refusals::sandbox_ended(&self.id, cause)
     }

@@ -87,6 +87,9 @@ impl Node {
     async fn own(self, id: String, is_new: bool, mut jobs: mpsc::Receiver<Job>) {
         let mut owner = Owner::new(self.clone(), id.clone());
         let loaded = if is_new { Ok(()) } else { owner.reload().await };
+        if loaded.is_ok() {
+            owner.adopt().await;
+        }
         let mut owner = loaded.map(|()| owner);
         loop {
             if let Ok(owner) = &mut owner {

@@ -44,7 +44,7 @@ impl Owner {
         self.node.must_be_registered()?;
         let origin = self.node.origin(target, &id, resources, false).await?;
         let replacement = async {
-            self.vm()?.guest.stop().await?;
+            self.vm()?.guest.machine.stop().await?;
             self.start_over(origin).await
         };
         let guest = match replacement.await {
@@ -67,7 +67,9 @@ impl Owner {
         env.extend(self.record.defaults.clone().unwrap_or_default().env);
         let defaults = Some(GuestDefaults { env, ..origin.defaults.clone() });
         let record = SandboxRecord { defaults: defaults.clone(), ..self.record.clone() };
-        let guest = self.bring_up(&record, &origin.head, origin.booted_copy.as_deref()).await?;
+        let guest = self
+            .bring_up(&record, record.epoch + 1, &origin.head, origin.booted_copy.as_deref())
+            .await?;
 
         let start = self.starting(origin.head.clone(), None);
         let anchored = Transaction::new().when(origin.guard());

@@ -42,7 +42,7 @@ impl Owner {
         let seat = self.seat(claim)?;
         let head = self.record.head.clone().unwrap_or_default();
         let head = if disk_only { head.without_memory() } else { head };
-        let guest = self.bring_up(&self.record, &head, None).await?;
+        let guest = self.bring_up(&self.record, self.record.epoch + 1, &head, None).await?;
         let start = self.starting(head, timeout);
         let saved = self.save(Some(EventKind::Resumed), start).await;
         self.running = Some(Running::new(guest.keep_if(saved).await?, seat));
@@ -81,11 +81,11 @@ impl Owner {
     pub(super) async fn bring_up(
         &self,
         record: &SandboxRecord,
+        epoch: u64,
         head: &Manifest,
         booted_copy: Option<&str>,
     ) -> Result<Guest> {
-        let sandbox = record.sandbox.clone().unwrap_or_default();
-        let policy = guest::policy(sandbox.network.as_ref())?;
+        let policy = guest::policy(record.sandbox.as_ref().and_then(|it| it.network.as_ref()))?;
         let warm = booted_copy.map(|id| self.node.take_warm_guest(id));
         warm.as_ref().inspect(|guest| count_pool_use("guests", guest.is_some()));
         let (mut guest, _turn) = match warm.flatten() {
@@ -98,14 +98,10 @@ impl Owner {
                 (Guest::start_online(&self.node, head, policy).await?, Some(turn))
             }
         };
-        let identity = Identity {
-            sandbox_id: sandbox.id,
-            template: sandbox.template,
-            defaults: record.defaults.clone(),
-            forget_commands: booted_copy.is_some(),
-        };
-        let greeted = guest.handshake(identity).await;
-        guest.keep_if(greeted).await
+        let assigning = guest.machine.assign(&self.id, epoch);
+        let greeting = guest.handshake(Identity::of(record, booted_copy.is_some()));
+        let (assigned, greeted) = tokio::join!(assigning, greeting);
+        guest.keep_if(assigned.and(greeted)).await
     }
 
     pub(super) async fn suspend(&mut self, disk_only: bool, asleep: bool) -> Result<()> {

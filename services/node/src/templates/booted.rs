@@ -40,11 +40,10 @@ impl Node {
 
     /// A new hypervisor, kernel or envd gives a new id, and so a fresh boot.
     pub(crate) fn copy_id(&self, source_id: &str, resources: Resources) -> String {
-        let platform = self.config.hypervisor.launcher.platform();
         snapshot::id_for(&[
             format!("{}/{source_id}/", self.config.id).as_bytes(),
             &resources.encode_length_delimited_to_vec(),
-            &platform.encode_to_vec(),
+            &self.platform().encode_to_vec(),
         ])
     }
 

@@ -68,8 +68,8 @@ impl Node {
         let pool = pools.iter_mut().find(|pool| pool.copy.id() == copy_id)?;
         self.templates.warm.changed.notify_one();
         loop {
-            let mut guest = pool.guests.pop_front()?;
-            if !guest.has_exited() {
+            let guest = pool.guests.pop_front()?;
+            if guest.machine.exit().is_none() {
                 return Some(guest);
             }
             self.discard([guest]);

@@ -6,7 +6,8 @@ mod redirect;
 mod route;
 mod tap;
 
-use std::fs;
+use std::path::Path;
+use std::{fs, io};
 
 pub use netns::Netns;
 pub use redirect::{Fate, Redirect, Span};
@@ -36,6 +37,13 @@ pub fn create(tap_owner: u32, redirect: &Redirect) -> Result<(Netns, Tap)> {
         redirect.install()?;
         Ok(tap)
     })
+}
+
+/// A namespace that `create` made, perhaps in another process.
+pub fn open(path: &Path) -> io::Result<(Netns, Tap)> {
+    let netns = Netns(fs::File::open(path)?);
+    let tap = netns.enter(Tap::find)?;
+    Ok((netns, tap))
 }
 
 /// Closed sockets would otherwise keep the namespace for minutes, sending FINs to a dead guest.

@@ -9,7 +9,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::{Error, Result};
 
-pub struct Netns(File);
+pub struct Netns(pub(super) File);
 
 impl Netns {
     /// Runs `furnish` inside a new namespace.

@@ -40,6 +40,11 @@ impl Tap {
         Ok(Self { index })
     }
 
+    /// The tap of the thread's namespace.
+    pub(super) fn find() -> io::Result<Self> {
+        Ok(Self { index: if_nametoindex(TAP_NAME)? })
+    }
+
     /// Whether the tap in `socket`'s namespace passes packets.
     pub fn is_running(socket: BorrowedFd) -> io::Result<bool> {
         let mut request = request(0);

@@ -16,8 +16,6 @@ use coppice_vmm::Capture;
 use tokio::{fs::File, process::Command};
 use tonic::Result;
 
-use crate::Node;
-
 pub struct Volume {
     id: String,
     server: DiskServerClient<Link>,
@@ -28,9 +26,8 @@ pub struct Volume {
 }
 
 impl Volume {
-    #[tracing::instrument(target = "phase", name = "attach", skip_all)]
-    pub async fn attach(node: &Node, uid: u32, manifest: &Manifest) -> Result<Self> {
-        let (id, mut server) = (ids::random(), node.disk_server());
+    pub async fn attach(disk_server: &Link, uid: u32, manifest: &Manifest) -> Result<Self> {
+        let (id, mut server) = (ids::random(), DiskServerClient::new(disk_server.clone()));
         let resources = manifest.resources.unwrap_or_default();
         let request = AttachVolumeRequest {
             volume_id: id.clone(),
@@ -76,7 +73,6 @@ impl Volume {
         device.sync_all().await.or_internal("syncing a disk")
     }
 
-    #[tracing::instrument(target = "phase", name = "seal", skip_all)]
     pub async fn seal(
         &mut self,
         memory: Option<Capture>,

@@ -1,0 +1,88 @@
+//! The operator's settings: flags of `coppiced`, and keys of a cluster's `[node]`.
+
+use std::{io, path::PathBuf};
+
+use bytesize::ByteSize;
+use clap::ValueEnum;
+use coppice_disk::FrontEnd;
+use serde::{Deserialize, Serialize};
+
+#[derive(clap::Args, Clone)]
+#[group(id = "node")]
+pub struct Options {
+    /// The guest kernel, initramfs, base.tar and Firecracker [default: ../assets from this program]
+    #[arg(long, env = "COPPICE_ASSETS", global = true)]
+    pub assets: Option<PathBuf>,
+    #[arg(
+        long,
+        env = "COPPICE_HYPERVISOR",
+        default_value = "auto",
+        ignore_case = true,
+        global = true
+    )]
+    pub hypervisor: HypervisorChoice,
+    /// How disks reach VMs
+    #[arg(long, env = "COPPICE_DISK", default_value = "auto", ignore_case = true, global = true)]
+    pub disk: DiskChoice,
+    /// How much of the data directory the layer cache may take. What exists only there stays regardless
+    #[arg(long, env = "COPPICE_CACHE_SIZE", default_value_t = Self::CACHE_SIZE)]
+    pub cache_size: ByteSize,
+    /// The most sandboxes that run at once
+    #[arg(long, env = "COPPICE_MAX_SANDBOXES", default_value_t = Self::MAX_SANDBOXES)]
+    pub max_sandboxes: u32,
+    /// Started hypervisors to keep waiting
+    #[arg(long, env = "COPPICE_SPARE_VMS", default_value_t = Self::SPARE_VMS)]
+    pub spare_vms: usize,
+    /// Restored guests to keep waiting for each of the last four templates used
+    #[arg(long, env = "COPPICE_WARM_GUESTS", default_value_t = Self::WARM_GUESTS)]
+    pub warm_guests: usize,
+}
+
+#[derive(Clone, Copy, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HypervisorChoice {
+    /// Firecracker if it boots a probe guest, or else QEMU
+    // A cluster's node never falls back by itself.
+    #[serde(skip)]
+    Auto,
+    Firecracker,
+    /// Software emulation: slower, and no security boundary
+    Qemu,
+}
+
+#[derive(Clone, Copy, ValueEnum, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DiskChoice {
+    /// ublk if the kernel has it, or else FUSE
+    Auto,
+    Ublk,
+    Fuse,
+}
+
+impl Options {
+    pub const CACHE_SIZE: ByteSize = ByteSize::gib(50);
+    pub const MAX_SANDBOXES: u32 = 1000;
+    pub const SPARE_VMS: usize = 16;
+    pub const WARM_GUESTS: usize = 2;
+
+    pub fn assets(&self) -> io::Result<PathBuf> {
+        match &self.assets {
+            Some(assets) => std::path::absolute(assets),
+            None => Ok(std::env::current_exe()?.with_file_name("../assets")),
+        }
+    }
+
+    pub(crate) fn front_end(&self) -> FrontEnd {
+        self.disk.front_end()
+    }
+}
+
+impl DiskChoice {
+    pub(crate) fn front_end(self) -> FrontEnd {
+        match self {
+            Self::Auto => FrontEnd::best(),
+            Self::Ublk => FrontEnd::Ublk,
+            Self::Fuse => FrontEnd::Fuse,
+        }
+    }
+}
