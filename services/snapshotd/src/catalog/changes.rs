@@ -16,8 +16,11 @@ use super::lookup::{is_import, resolve};
 /// Completes a record that its node has written. That record must still name the layers: otherwise
 /// they may have been collected, and a deleted snapshot would return.
 pub async fn publish(view: View, record: &SnapshotRecord) -> Result<(Transaction, ())> {
+    if record.pending {
+        return Err(Reason::InvalidArgument.error("a pending snapshot cannot be published"));
+    }
     let (id, key) = (record.id(), keys::snapshot(record.id()));
-    let Some(Stored { value: mut found, revision }) = view.get(&key).await? else {
+    let Some(Stored { value: found, revision }) = view.get(&key).await? else {
         let _ = under_lease(&view, Transaction::new(), record).await?;
         let message = format!("snapshot {id} was deleted while it was being stored");
         return Err(Reason::SnapshotNotFound.error(message));
@@ -25,19 +28,12 @@ pub async fn publish(view: View, record: &SnapshotRecord) -> Result<(Transaction
     if layers(&found) != layers(record) {
         return Err(Reason::Unavailable.error(format!("another call has made snapshot {id}")));
     }
-    let mut plan = Transaction::new().when(Guard::at(&key, Some(revision)));
-    if record.pending {
-        return Err(Reason::InvalidArgument.error("a pending snapshot cannot be published"));
-    } else if found.pending {
-        found = record.clone();
-        plan = take_name(&view, plan, record).await?;
-    } else if is_node_local(&found) && !is_node_local(record) {
-        // Nothing else is taken over: its name may have moved since the node read it.
-        found.snapshot.get_or_insert_default().node_local = false;
-    } else {
+    if !found.pending {
         return Ok((Transaction::new(), ()));
     }
-    Ok((under_lease(&view, plan, &found).await?.put(&key, &found), ()))
+    let plan = Transaction::new().when(Guard::at(&key, Some(revision)));
+    let plan = under_lease(&view, plan.put(&key, record), record).await?;
+    Ok((take_name(&view, plan, record).await?, ()))
 }
 
 pub async fn keep(
@@ -46,7 +42,7 @@ pub async fn keep(
     name: &str,
 ) -> Result<(Transaction, Snapshot)> {
     let (mut plan, mut record) = changeable(&view, query, "change").await?;
-    if is_node_local(&record) {
+    if record.snapshot.as_ref().is_some_and(|it| it.node_local) {
         return Err(Reason::InvalidArgument.error("the snapshot is not in layer storage yet"));
     }
     // Once the lease has ended, its removal of this snapshot may be on its way.
@@ -134,10 +130,6 @@ async fn drop_name(view: &View, plan: Transaction, record: &SnapshotRecord) -> R
 fn name_key(record: &SnapshotRecord) -> Option<Key<NameRecord>> {
     let snapshot = record.snapshot.as_ref().filter(|it| !it.name.is_empty())?;
     Some(keys::name((!snapshot.shared).then_some(&record.tenant), &snapshot.name))
-}
-
-fn is_node_local(record: &SnapshotRecord) -> bool {
-    record.snapshot.as_ref().is_some_and(|it| it.node_local)
 }
 
 fn layers(record: &SnapshotRecord) -> HashSet<&String> {

@@ -61,7 +61,7 @@ pub async fn a_kept_checkpoint_leaves_its_lease_and_takes_its_name(world: World)
         claim(&world, &checkpoint(id, true)).await;
         snapshotd.catalog().publish(checkpoint(id, true)).await.unwrap();
         assert_fails(keep(id, "").await, Reason::InvalidArgument);
-        snapshotd.catalog().publish(checkpoint(id, false)).await.unwrap();
+        world.commit(Transaction::new().put(&keys::snapshot(id), &checkpoint(id, false))).await;
     }
     let kept = keep("a", "b-name").await.unwrap().into_inner();
     assert_eq!((kept.node_local, &*kept.lease_id, &*kept.name), (false, "", "b-name"));
