@@ -37,10 +37,10 @@ const RULES: &[Rule] = &[
     on(Scheduler, "internal.v1.Scheduler", "Admit Place Describe Pulse", &[Gateway]),
     on(Scheduler, "internal.v1.Scheduler", "AcquireLease RenewLease ReleaseLease ListLeases", &[Gateway]),
 
-    on(Snapshotd, "internal.v1.Catalog", "Publish Resolve", &[Gateway, Node]),
-    on(Snapshotd, "internal.v1.Catalog", "Keep List", &[Gateway]),
-    on(Snapshotd, "internal.v1.Catalog", "Delete", &[Gateway, Scheduler, Node]),
-    on(Snapshotd, "internal.v1.LayerStore", "Missing Put Read Unreachable", &[Node]),
+    on(Snapshotd, "internal.v1.Catalog", "Publish", &[Node]),
+    on(Snapshotd, "internal.v1.Catalog", "Resolve Keep List Delete", &[Gateway]),
+    on(Snapshotd, "internal.v1.LayerStore", "Put Read", &[Gateway, Node]),
+    on(Snapshotd, "internal.v1.LayerStore", "Missing Unreachable", &[Node]),
 
     on(Gateway, "internal.v1.Gateway", "StartBuild ReadBuild StopWork ListHolds", &[Gateway]),
 ];

@@ -1,31 +1,19 @@
 //! All of Coppice's services in one process, for one machine.
 
-mod base_template;
-mod check;
-mod client_env;
-mod disk_process;
-mod host;
-mod hypervisor;
 mod options;
 mod serve;
+mod switchboard;
 
-use std::{
-    io::{IsTerminal, stderr},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use coppice_node_host::{check, isolate};
 use tokio::runtime::Runtime;
-use tracing_subscriber::EnvFilter;
 
 use crate::options::{Command, Options};
 
 fn main() -> ExitCode {
-    let filter = EnvFilter::try_from_env("COPPICE_LOG")
-        .unwrap_or_else(|_| "info,fuser=error,libublk=warn".into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter);
-    logs.with_writer(stderr).with_ansi(stderr().is_terminal()).init();
     match run(Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -37,12 +25,13 @@ fn main() -> ExitCode {
 
 fn run(mut options: Options) -> Result<()> {
     options.data_dir = std::path::absolute(&options.data_dir)?;
-    match options.command {
-        Some(Command::Check) => check::report(&options),
-        Some(Command::DiskServer) => Runtime::new()?.block_on(disk_process::run(&options)),
+    match options.command.take() {
+        Some(Command::Check) => check::report(&options.node),
+        Some(Command::Child(child)) => child.run(),
         None => {
-            host::isolate()?;
-            check::require(&options)?;
+            isolate(&options.data_dir)?;
+            check::require(&options.node)?;
+            let _telemetry = coppice_telemetry::init("coppiced", &options.telemetry())?;
             Runtime::new()?.block_on(serve::run(options))
         }
     }

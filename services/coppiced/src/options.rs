@@ -1,9 +1,9 @@
-use std::{io, net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf};
 
-use bytesize::ByteSize;
-use clap::{Parser, Subcommand, ValueEnum};
-use coppice_disk::FrontEnd;
+use clap::{Parser, Subcommand, builder::BoolishValueParser};
 use coppice_net::EgressConfig;
+use coppice_node_host::Child;
+use coppice_telemetry::LogFormat;
 
 /// Runs Coppice on this machine. It needs root.
 #[derive(Parser)]
@@ -12,35 +12,26 @@ pub struct Options {
     /// Where records, snapshots and client.env are kept
     #[arg(long, env = "COPPICE_DATA_DIR", default_value = "/var/lib/coppice", global = true)]
     pub data_dir: PathBuf,
-    /// The guest kernel, initramfs, base.tar and Firecracker [default: ../assets from this program]
-    #[arg(long, env = "COPPICE_ASSETS", global = true)]
-    assets: Option<PathBuf>,
     /// The gRPC API's address. Port 0 picks free ports, for the E2B side too
     #[arg(long, env = "COPPICE_LISTEN", default_value = "127.0.0.1:7700")]
     pub listen: SocketAddr,
-    #[arg(
-        long,
-        env = "COPPICE_HYPERVISOR",
-        default_value = "auto",
-        ignore_case = true,
-        global = true
-    )]
-    pub hypervisor: HypervisorChoice,
-    /// How disks reach VMs
-    #[arg(long, env = "COPPICE_DISK", default_value = "auto", ignore_case = true, global = true)]
-    disk: DiskChoice,
-    /// How much of the data directory the layer cache may take. What exists only there stays regardless
-    #[arg(long, env = "COPPICE_CACHE_SIZE", default_value = "50GiB", global = true)]
-    pub cache_size: ByteSize,
-    /// The most sandboxes that run at once
-    #[arg(long, env = "COPPICE_MAX_SANDBOXES", default_value_t = 1000)]
-    pub max_sandboxes: u32,
-    /// Started hypervisors to keep waiting
-    #[arg(long, env = "COPPICE_SPARE_VMS", default_value_t = 16)]
-    pub spare_vms: usize,
-    /// Restored guests to keep waiting for each of the last four templates used
-    #[arg(long, env = "COPPICE_WARM_GUESTS", default_value_t = 2)]
-    pub warm_guests: usize,
+    /// A PEM certificate chain, which puts TLS on the gRPC API
+    #[arg(long, env = "COPPICE_TLS_CERT", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// That certificate's PEM private key
+    #[arg(long, env = "COPPICE_TLS_KEY", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Serve /metrics and /healthz at this address
+    #[arg(long, env = "COPPICE_METRICS", value_name = "ADDRESS")]
+    metrics: Option<SocketAddr>,
+    /// Send traces to this OTLP/gRPC collector
+    #[arg(long, env = "COPPICE_OTLP", value_name = "URL", hide_env_values = true)]
+    otlp: Option<String>,
+    /// Write logs as JSON, one object a line
+    #[arg(long, env = "COPPICE_LOG_JSON", value_parser = BoolishValueParser::new())]
+    log_json: bool,
+    #[command(flatten)]
+    pub node: coppice_node_host::Options,
     #[command(flatten, next_help_heading = "Outbound network")]
     pub egress: EgressConfig,
     #[command(flatten, next_help_heading = "E2B")]
@@ -49,44 +40,21 @@ pub struct Options {
     pub command: Option<Command>,
 }
 
-#[derive(Clone, Copy, Subcommand)]
+#[derive(Subcommand)]
 pub enum Command {
     /// Says whether this machine can run sandboxes, and on which hypervisor
     Check,
-    #[command(hide = true)]
-    DiskServer,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum HypervisorChoice {
-    /// Firecracker if it boots a probe guest, or else QEMU
-    Auto,
-    Firecracker,
-    /// Software emulation: slower, and no security boundary
-    Qemu,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum DiskChoice {
-    /// ublk if the kernel has it, or else FUSE
-    Auto,
-    Ublk,
-    Fuse,
+    #[command(flatten)]
+    Child(Child),
 }
 
 impl Options {
-    pub fn assets(&self) -> io::Result<PathBuf> {
-        match &self.assets {
-            Some(assets) => std::path::absolute(assets),
-            None => Ok(std::env::current_exe()?.with_file_name("../assets")),
-        }
-    }
-
-    pub fn front_end(&self) -> FrontEnd {
-        match self.disk {
-            DiskChoice::Auto => FrontEnd::best(),
-            DiskChoice::Ublk => FrontEnd::Ublk,
-            DiskChoice::Fuse => FrontEnd::Fuse,
+    pub fn telemetry(&self) -> coppice_telemetry::Config {
+        coppice_telemetry::Config {
+            metrics_address: self.metrics,
+            otlp_endpoint: self.otlp.clone(),
+            log_format: if self.log_json { LogFormat::Json } else { LogFormat::Text },
+            ..Default::default()
         }
     }
 }

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    coppice_cluster::tool::main()
+}
