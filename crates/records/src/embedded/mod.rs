@@ -79,7 +79,8 @@ impl Store for Embedded {
                     }
                     Err(RecvError::Lagged(_)) => {
                         let listed = database.upgrade().map(|it| Moment::of(&it).everything(&prefix));
-                        let Some(Ok(all)) = listed else { break };
+                        let Some(listed) = listed else { break };
+                        let Ok(all) = listed.inspect_err(give_up) else { break };
                         listed_at = all.revision;
                         yield all;
                     }
@@ -103,6 +104,10 @@ impl Store for Embedded {
     async fn close_session(&self, session: SessionId) -> Result<()> {
         self.writer.run(Job::CloseSession(session)).await.map(drop)
     }
+}
+
+fn give_up(error: &tonic::Status) {
+    tracing::error!(error = error.message(), "a mirror of the records has stopped");
 }
 
 /// Returns the store's format, which is this release's if the store is new. Ends the sessions of

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use tonic::Result;
 
 /// A longer gap between pulses is an outage, and none of it counts.
-const LONGEST_GAP: Duration = Duration::from_millis(1500);
+const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 pub type Record = Arc<Stored<LeaseRecord>>;
 
@@ -142,4 +142,81 @@ pub fn check_holder(lease: &Lease, held: &LeaseRef) -> Result<()> {
         return Ok(());
     }
     Err(Reason::LeaseTaken.error(format!("lease {} has another holder now", lease.id)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Bench(Clocks, Instant);
+
+    impl Bench {
+        /// Its lease has a ttl of two seconds, and a grace of three.
+        fn new() -> Self {
+            let mut bench = Self(Clocks::default(), Instant::now());
+            bench.0.observe(Change::StartOver(vec![record(1)]));
+            bench.pulses(1, 0);
+            bench
+        }
+
+        fn pulses(&mut self, count: u32, apart_ms: u64) -> usize {
+            let mut pulse = |_| {
+                self.1 += Duration::from_millis(apart_ms);
+                self.0.pulse(self.1).len()
+            };
+            (0..count).map(&mut pulse).sum()
+        }
+
+        fn renew(&mut self, tenant: &str, generation: u64) -> Option<Reason> {
+            let held = LeaseRef { lease_id: "l".into(), generation };
+            Reason::of(&self.0.renew(tenant, &held).err()?)
+        }
+
+        fn in_grace(&self) -> bool {
+            self.0.list("a")[0].in_grace
+        }
+    }
+
+    fn record(generation: u64) -> Record {
+        let [ttl, grace] = [2, 3].map(|it| Some(time::span(Duration::from_secs(it))));
+        let lease = Some(Lease { id: "l".into(), generation, ttl, grace, ..Lease::default() });
+        Arc::new(Stored { value: LeaseRecord { lease, tenant: "a".into() }, revision: generation })
+    }
+
+    #[test]
+    fn a_lease_lapses_once_after_its_ttl_and_grace_unless_it_is_renewed() {
+        let mut bench = Bench::new();
+        assert_eq!((bench.pulses(3, 500), bench.in_grace()), (0, false));
+        assert_eq!((bench.pulses(6, 500), bench.in_grace()), (0, true));
+        assert_eq!((bench.renew("a", 1), bench.in_grace()), (None, false));
+        assert_eq!([9, 1, 99].map(|count| bench.pulses(count, 500)), [0, 1, 0]);
+        assert_eq!(bench.renew("a", 1), Some(Reason::Unavailable));
+
+        bench.0.reprieve(&record(1).value);
+        assert_eq!((bench.renew("a", 1), bench.pulses(9, 500)), (None, 0));
+    }
+
+    #[test]
+    fn time_passes_only_while_pulses_come_and_no_faster_with_more_gateways() {
+        let mut bench = Bench::new();
+        assert_eq!((bench.pulses(10, 60_000), bench.in_grace()), (0, false));
+        assert_eq!([99, 1].map(|count| bench.pulses(count, 50)), [0, 1]);
+    }
+
+    #[test]
+    fn a_takeover_restarts_the_clock_and_shuts_the_earlier_holder_out() {
+        let mut bench = Bench::new();
+        bench.pulses(9, 500);
+        let change = |old, new| Change::Record { key: String::new(), old: Some(record(old)), new };
+        bench.0.observe(change(1, Some(record(2))));
+        assert_eq!(bench.pulses(9, 500), 0);
+        assert_eq!(
+            [1, 2, 0].map(|it| bench.renew("a", it)),
+            [Some(Reason::LeaseTaken), None, None]
+        );
+        assert_eq!(bench.renew("b", 0), Some(Reason::LeaseNotFound));
+
+        bench.0.observe(change(2, None));
+        assert!(bench.0.tenants.is_empty() && bench.0.ends.is_empty());
+    }
 }

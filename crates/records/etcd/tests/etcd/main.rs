@@ -1,3 +1,4 @@
+mod members;
 mod outages;
 mod relay;
 mod setup;

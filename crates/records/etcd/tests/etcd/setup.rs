@@ -3,7 +3,7 @@ use coppice_records_etcd::{Config, connect};
 use coppice_test_servers::{Etcd, PASSWORD};
 
 use crate::{
-    config, eventually, open, secure_config,
+    config, eventually, open, open_secure, secure_config,
     suite::{key, put, read},
 };
 
@@ -34,6 +34,18 @@ async fn a_secure_etcd_needs_the_certificate_and_the_password() {
     }
     etcd.kill();
     assert_eq!(refusal(good).await.0, Reason::Unavailable);
+}
+
+#[tokio::test]
+async fn a_token_that_is_no_longer_valid_is_replaced_unnoticed() {
+    let (etcd, records) = open_secure().await;
+    let mirror = records.mirror(&key("")).await.unwrap();
+    // This forgets all tokens, and leaves the connections open.
+    etcd.ctl(&["auth", "disable"]);
+    etcd.ctl(&["auth", "enable"]);
+    records.commit(put("a", "1")).await.unwrap();
+    mirror.caught_up().await.unwrap();
+    assert_eq!(mirror.values().len(), 1);
 }
 
 #[tokio::test]

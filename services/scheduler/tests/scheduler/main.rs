@@ -1,0 +1,4 @@
+mod admission;
+mod janitor;
+mod leases;
+mod world;
