@@ -3,11 +3,18 @@
 mod exec;
 mod management;
 mod settings;
+mod terminal;
+mod training;
+mod transfer;
 
 use std::process::{Output, Stdio};
 
 use coppice_tests::{Tenant, paths};
-use tokio::{io::AsyncWriteExt, process::Command};
+use serde_json::Value;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    process::{Child, ChildStdout, Command},
+};
 
 /// The program, with nothing in its environment but `variables`.
 struct Cli {
@@ -44,6 +51,18 @@ impl Cli {
         let output = self.run(arguments, b"").await;
         assert!(output.status.success(), "{arguments:?}: {output:?}");
         text(&output.stdout).trim_end_matches('\n').into()
+    }
+
+    /// The one value that it prints with `--json`.
+    async fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.ok(&[&["--json"], arguments].concat()).await).unwrap()
+    }
+
+    /// Leaves it running until the child is dropped.
+    fn follow(&self, arguments: &[&str]) -> (Child, Lines<BufReader<ChildStdout>>) {
+        let mut process = self.command(arguments).spawn().unwrap();
+        let lines = BufReader::new(process.stdout.take().unwrap()).lines();
+        (process, lines)
     }
 
     /// All that it printed.

@@ -94,7 +94,7 @@ async fn a_snapshot_forks_as_it_was_when_it_was_taken() {
     memory.add(&parent, "before").await;
     let source = Some(v1::fork_request::Source::Snapshot(parent.snapshot().await.unwrap().id));
     memory.add(&parent, "after").await;
-    let children = parent.tenant.fork(v1::ForkRequest { source, count: 2, options: None }).await;
+    let children = parent.tenant.fork(v1::ForkRequest { source, count: 2, ..<_>::default() }).await;
     let children: Vec<Sandbox> = children.unwrap().try_collect().await.unwrap();
     assert_eq!(children.len(), 2);
     for child in children {
@@ -109,7 +109,12 @@ async fn a_child_adds_to_its_parents_labels_and_environment() {
         |set| v1::SandboxOptions { labels: pairs(set), env: pairs(set), ..<_>::default() };
     let parent = tenant.sandbox_with(options(&[("A", "parent"), ("B", "parent")])).await;
     let source = Some(v1::fork_request::Source::SandboxId(parent.id().into()));
-    let request = v1::ForkRequest { source, count: 1, options: Some(options(&[("B", "child")])) };
+    let request = v1::ForkRequest {
+        source,
+        count: 1,
+        options: Some(options(&[("B", "child")])),
+        ..<_>::default()
+    };
     let child = tenant.fork(request).await.unwrap().try_next().await.unwrap().unwrap();
     assert_eq!(child.sh("echo $A $B").await, "parent child");
     assert_eq!(child.info().await.unwrap().labels, pairs(&[("A", "parent"), ("B", "child")]));

@@ -1,8 +1,11 @@
 //! What a user of `coppiced` can rely on, checked on real VMs of either hypervisor.
+mod archives;
 mod builds;
 mod cache;
 mod catalogue;
+mod checkpoints;
 mod cli;
+mod client;
 mod commands;
 mod discovery;
 mod errors;
@@ -16,5 +19,6 @@ mod ports;
 mod races;
 mod restart;
 mod snapshots;
+mod starts;
 mod support;
 mod tenants;

@@ -1,20 +1,14 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering},
-};
-
 use coppice_client::Command;
-use coppice_tests::{SandboxExt, Server, sandbox};
+use coppice_tests::{SandboxExt, sandbox};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use tokio::{
-    io::{self, AsyncReadExt},
-    net::{TcpListener, TcpStream},
-};
+use serde_json::Value;
+use tokio::io::AsyncReadExt;
 
 use super::{Cli, assert_says, text};
+use crate::client::unreliable_proxy;
 
 fn noise(length: usize) -> Vec<u8> {
     (0..length as u32).map(|index| (index.wrapping_mul(2_654_435_761) >> 24) as u8).collect()
@@ -37,6 +31,34 @@ async fn exec_passes_on_arguments_settings_and_the_exit_code() {
     let late = cli.fails(137, &["exec", "--timeout", "200ms", id, "sleep", "600"]).await;
     assert_says(&late, &["timed out"]);
     assert_says(&cli.fails(125, &["exec", "nothing", "true"]).await, &["SANDBOX_NOT_FOUND"]);
+}
+
+#[tokio::test]
+async fn a_detached_command_is_listed_read_followed_and_signalled() {
+    let sandbox = sandbox().await;
+    let (cli, id) = (Cli::of(&sandbox.tenant), sandbox.id());
+    let script = "trap 'echo last; exit 3' TERM; echo first; while :; do sleep 0.1; done";
+    let command = &cli.ok(&["exec", "-d", "-e", "TOKEN=secret", id, "-c", script]).await;
+    let (mut follower, mut lines) = cli.follow(&["logs", "-f", id, command]);
+    assert_eq!(lines.next_line().await.unwrap().unwrap(), "first");
+    assert_eq!(cli.ok(&["logs", id]).await, "first");
+    assert_says(&cli.ok(&["ps", id]).await, &[command, "running", "echo first"]);
+    assert!(!cli.json(&["ps", id]).await.to_string().contains("secret"));
+
+    cli.ok(&["kill", "-s", "term", id, command]).await;
+    assert_eq!(lines.next_line().await.unwrap().unwrap(), "last");
+    assert!(follower.wait().await.unwrap().success());
+    assert_says(&cli.ok(&["ps", id]).await, &["exited 3"]);
+    assert_says(&cli.fails(1, &["logs", id, "nothing"]).await, &["COMMAND_NOT_FOUND"]);
+
+    let capped = ["exec", "--head", "2", "--tail", "5", id, "seq", "1000"];
+    assert_eq!(cli.ok(&capped).await, "1\n1000");
+    let events = cli.fails(4, &["exec", "--json", id, "-c", "printf 木; exit 4"]).await;
+    let events: Vec<Value> = events.lines().map(|it| serde_json::from_str(it).unwrap()).collect();
+    assert_eq!(events[0]["stdout"], "木");
+    assert_eq!([&events[1]["exit"]["code"], &events[1]["exit"]["stdout_bytes"]], [4, 3]);
+    let refusal = cli.fails(125, &["exec", "--json", "-u", "nobody-here", id, "true"]).await;
+    assert_says(&refusal, &[r#""reason":"USER_NOT_FOUND""#, r#""started":false"#]);
 }
 
 #[tokio::test]
@@ -80,7 +102,8 @@ async fn ctrl_c_and_a_closed_pipe_quietly_end_the_whole_command() {
 #[tokio::test]
 async fn dropped_connections_lose_and_repeat_nothing() {
     let sandbox = sandbox().await;
-    let (url, connections) = unreliable_proxy().await;
+    // The first cut falls in the reply to `Exec`.
+    let (url, connections) = unreliable_proxy(|nth| if nth == 0 { 100 } else { 600_000 }).await;
     let cli = Cli::of(&sandbox.tenant).with("COPPICE_URL", &url);
     let input = noise(2 << 20);
     let script = "echo once >> runs; tee copy; echo end >&2";
@@ -88,7 +111,7 @@ async fn dropped_connections_lose_and_repeat_nothing() {
     assert_eq!((output.status.code(), text(&output.stderr)), (Some(0), "end\n".into()));
     assert!(output.stdout == input, "{} bytes came back changed", output.stdout.len());
     assert_eq!(sandbox.sh("cat runs").await, "once");
-    assert!(connections.load(Ordering::Relaxed) > 3);
+    assert!(connections() > 3);
 }
 
 mod heavy {
@@ -106,31 +129,4 @@ mod heavy {
         assert_eq!(output.status.code(), Some(125));
         assert_says(&text(&output.stderr), &["bytes of stdout were dropped"]);
     }
-}
-
-/// Leads to the shared server, and cuts each connection after it has answered so many bytes. The
-/// first cut falls in the reply to `Exec`.
-async fn unreliable_proxy() -> (String, Arc<AtomicUsize>) {
-    let server = Server::shared().url().replace("http://", "");
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    let connections = Arc::new(AtomicUsize::new(0));
-    let count = connections.clone();
-    tokio::spawn(async move {
-        loop {
-            let (mut client, _) = listener.accept().await.unwrap();
-            let mut server = TcpStream::connect(&server).await.unwrap();
-            let allowance = if count.fetch_add(1, Ordering::Relaxed) == 0 { 100 } else { 600_000 };
-            tokio::spawn(async move {
-                let ((mut requests, mut down), (replies, mut up)) =
-                    (client.split(), server.split());
-                let mut replies = replies.take(allowance);
-                tokio::select! {
-                    _ = io::copy(&mut requests, &mut up) => {}
-                    _ = io::copy(&mut replies, &mut down) => {}
-                }
-            });
-        }
-    });
-    (url, connections)
 }

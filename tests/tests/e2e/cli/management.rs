@@ -17,8 +17,8 @@ async fn a_sandbox_is_started_forked_paused_stored_and_removed() {
     assert_says(&cli.fails(125, &["exec", first, "true"]).await, &["SANDBOX_PAUSED"]);
     cli.ok(&["resume", first]).await;
 
-    let snapshot = &cli.ok(&["snapshot", "create", first, "--name", "noted", "--node-local"]).await;
-    assert_says(&cli.ok(&["snapshot", "ls"]).await, &[snapshot, "noted", "node-local", "base"]);
+    let snapshot = &cli.ok(&["snapshot", "create", first, "--name", "noted"]).await;
+    assert_says(&cli.ok(&["snapshot", "ls"]).await, &[snapshot, "noted", "base"]);
     let removed = cli.fails(1, &["rm", parent, "nothing", first, second]).await;
     assert_says(&removed, &["nothing", "SANDBOX_NOT_FOUND", "1 of 4 failed"]);
     assert_eq!(cli.ok(&["ls", "-q"]).await, "");
@@ -36,7 +36,8 @@ async fn labels_and_errors_cannot_steer_the_terminal() {
     let id = &cli.ok(&["start", "-l", "note=\x1b[2J\nforged\u{202e}"]).await;
     let table = cli.ok(&["ls"]).await;
     assert_says(&table, &[id, r"note=\u{1b}[2J\nforged\u{202e}"]);
-    assert_eq!(table.lines().count(), 2);
+    assert_eq!(table.lines().count(), 1);
+    assert!(!cli.ok(&["ls", "--json"]).await.contains(['\x1b', '\u{202e}']));
     assert!(!cli.fails(125, &["exec", "-u", "\x1b[2J", id, "true"]).await.contains('\x1b'));
 }
 
@@ -64,7 +65,7 @@ async fn a_key_works_until_it_is_revoked() {
     let keys = admin.ok(&["key", "ls"]).await;
     assert!(!keys.contains(&secret));
     let row = keys.lines().find(|row| row.contains(&name)).unwrap();
-    admin.ok(&["key", "revoke", row.split(' ').next().unwrap()]).await;
+    admin.ok(&["key", "revoke", row.split('\t').next().unwrap()]).await;
     assert_says(&friend.fails(1, &["ls"]).await, &["UNAUTHENTICATED"]);
 }
 

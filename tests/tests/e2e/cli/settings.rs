@@ -1,6 +1,6 @@
 //! Finding the server: `client.env`, `env` and `doctor`.
 
-use std::{fs, io::ErrorKind, net::TcpListener, process::Command};
+use std::{fs, io::ErrorKind, net::TcpListener, os::unix::fs::PermissionsExt, process::Command};
 
 use coppice_tests::{Server, paths, tenant};
 use tempfile::TempDir;
@@ -28,6 +28,35 @@ async fn the_local_key_opens_the_local_server_and_goes_nowhere_else() {
     let cli = cli.with("COPPICE_URL", &format!("http://{}", other.local_addr().unwrap()));
     assert_says(&cli.fails(1, &["ls"]).await, &["COPPICE_API_KEY is not set"]);
     assert_eq!(other.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
+}
+
+#[tokio::test]
+async fn a_profile_keeps_its_key_private_and_sends_it_only_to_its_own_url() {
+    let (tenant, url, home) = (tenant().await, Server::shared().url(), TempDir::new().unwrap());
+    let bare = || Cli { variables: vec![] }.with("HOME", home.path().to_str().unwrap());
+    let cli = bare().with("COPPICE_DATA_DIR", "/no/server");
+    let key = format!("\u{feff}{}\r\n", tenant.api_key);
+    let added = cli.run(&["profile", "add", "lab", &url], key.as_bytes()).await;
+    assert!(added.status.success(), "{added:?}");
+    let file = home.path().join(".config/coppice/profiles/lab.env");
+    assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_says(&cli.fails(1, &["ls"]).await, &["/no/server"]);
+    assert_says(&cli.fails(1, &["ls", "--profile", "../lab"]).await, &["a profile's name"]);
+
+    let elsewhere = bare().with("COPPICE_URL", "http://127.0.0.1:0");
+    assert_eq!(elsewhere.ok(&["ls", "--profile", "lab"]).await, "");
+    cli.ok(&["profile", "use", "lab"]).await;
+    assert_says(&elsewhere.fails(1, &["ls"]).await, &["COPPICE_API_KEY is not set"]);
+    assert_eq!(cli.ok(&["profile", "ls"]).await, format!("lab\tyes\t{url}\t-"));
+    assert_eq!(cli.json(&["env"]).await["COPPICE_API_KEY"], tenant.api_key);
+    assert_eq!(cli.json(&["ls"]).await, serde_json::json!([]));
+    cli.ok(&["profile", "rm", "lab"]).await;
+    assert_says(&cli.fails(1, &["ls"]).await, &["/no/server"]);
+
+    let script = cli.ok(&["completions", "bash"]).await
+        + "\nCOMP_WORDS=(coppice port); COMP_CWORD=1; _coppice coppice port coppice; echo $COMPREPLY";
+    fs::write(&file, script).unwrap();
+    assert_eq!(text(&Command::new("bash").arg(file).output().unwrap().stdout), "port-forward\n");
 }
 
 #[tokio::test]
