@@ -14,7 +14,8 @@ TESTING = CARGO=$(CARGO) COPPICE_ASSETS=$(CURDIR)/target/test-assets
 
 MAKEFLAGS += --no-print-directory
 .SILENT:
-.PHONY: help demo serve bench build build-cluster programs assets initramfs packages \
+.PHONY: cluster cluster-down test-compose
+.PHONY: package test-install help demo serve bench build build-cluster programs assets initramfs packages \
 	test-packages test-assets lint test test-unit test-qemu test-cluster test-firecracker test-e2b test-python
 
 help:
@@ -26,6 +27,16 @@ demo: build ## fork a running sandbox into 16 rollouts
 
 serve: build ## run coppiced in the foreground; ARGS are its flags
 	exec target/release/coppiced $(ARGS)
+
+cluster: build-cluster ## start a cluster on this machine, with docker compose
+	deploy/compose/cluster up
+
+cluster-down: ## stop it; ARGS=--volumes also deletes its data
+	deploy/compose/cluster down $(ARGS)
+
+test-compose: build-cluster ## run the demo against a throwaway compose cluster
+	$(RELEASE) --bin coppice-demo
+	deploy/compose/cluster test
 
 bench: build target/bench-python/installed ## time create, exec, snapshot, fork and images; ARGS are coppice-bench's flags
 	$(RELEASE) --bin coppice-bench
@@ -41,6 +52,10 @@ build: packages ## coppiced and coppice in target/release, and all that they boo
 build-cluster: ## those, and the cluster's programs
 	scripts/packages cluster
 	$(MAKE) build PROGRAMS="$(PROGRAMS) $(CLUSTER_PROGRAMS)"
+
+package: build-cluster ## a release archive with its installer, in target/package
+	$(RELEASE) --bin coppice-demo
+	scripts/package
 
 programs: packages
 	$(RELEASE) $(PROGRAMS:%=--bin %)
@@ -91,6 +106,10 @@ test-e2b: build test-assets ## the published E2B SDKs and CLI against real VMs
 
 test-python: build test-assets ## the Python client and its examples
 	$(TESTING) scripts/test python $(ARGS)
+
+test-install: build-cluster test-packages ## install a release archive into a directory, and run the demo from it
+	$(RELEASE) --bin coppice-demo
+	deploy/install/test
 
 test-packages:
 	scripts/packages test
