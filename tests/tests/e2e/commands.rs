@@ -1,6 +1,7 @@
 //! Commands act like `docker exec`, and belong to their sandbox.
 
 mod durability;
+mod figures;
 pub mod heavy;
 mod monitor;
 mod trees;
