@@ -6,8 +6,9 @@ use coppice_proto::{
         Grant, NodeResumeRequest, NodeRollbackRequest, PlaceRequest, SandboxRecord,
         node_client::NodeClient,
     },
+    refusals::sandbox_paused,
     time::{self, Span},
-    v1::{ResumeRequest, RollbackRequest, Sandbox, SandboxState, Transition},
+    v1::{ResumeRequest, RollbackRequest, Sandbox, SandboxRef, SandboxState, Transition},
 };
 use futures::TryStreamExt;
 use tokio::time::sleep;
@@ -44,13 +45,16 @@ impl Gateway {
             pinned: false,
         };
         let queue = self.queue(&record.tenant, place, request.queueing, limit);
-        self.seated(found, &queue, |Seat { mut node, grant, queued, .. }| {
-            let request = NodeResumeRequest { resume: Some(request.clone()), grant };
-            async move {
-                let mut resumed = node.resume(request).await?.into_inner();
-                resumed.sandbox.get_or_insert_default().queued = queued;
-                Ok(resumed)
+        let keeps_deadline = record.state() == SandboxState::Paused && request.timeout.is_none();
+        let request = &request;
+        self.seated(found, &queue, |Seat { mut node, grant, queued, .. }| async move {
+            if keeps_deadline && grant.is_none() {
+                return resumed_by_another(node, &request.sandbox_id).await;
             }
+            let request = NodeResumeRequest { resume: Some(request.clone()), grant };
+            let mut resumed = node.resume(request).await?.into_inner();
+            resumed.sandbox.get_or_insert_default().queued = queued;
+            Ok(resumed)
         })
         .await
     }
@@ -93,8 +97,9 @@ impl Gateway {
                 let unpaused = self.directory().until(&id, |now| {
                     now.revision > found.revision && now.value.state() != SandboxState::Paused
                 });
+                let grant = first_grant(queue).instrument(info_span!(target: "phase", "queue"));
                 let grant = tokio::select! {
-                    grant = first_grant(queue).instrument(info_span!(target: "phase", "queue")) => Some(grant?),
+                    grant = grant => Some(grant?),
                     () = unpaused => None,
                 };
                 let Some(grant) = grant else {
@@ -140,6 +145,15 @@ impl Gateway {
         let node_id = record.node_id.clone();
         Ok(Seat { node: self.holder(record)?, node_id, grant: None, queued: None })
     }
+}
+
+/// A second resume would extend the deadline that the first one set or kept.
+async fn resumed_by_another(mut node: NodeClient<Link>, id: &str) -> Result<Transition> {
+    let sandbox = node.settle(SandboxRef { sandbox_id: id.into() }).await?.into_inner();
+    if sandbox.state() != SandboxState::Running {
+        return Err(sandbox_paused(id));
+    }
+    Ok(Transition { sandbox: Some(sandbox), changed: false })
 }
 
 async fn first_grant(queue: &Queue) -> Result<Grant> {

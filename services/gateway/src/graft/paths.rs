@@ -69,9 +69,9 @@ pub async fn places(
 
 /// Where it leads if it is a link, and otherwise itself.
 async fn target(files: &mut Files, path: &str) -> Result<String> {
-    let target = match files.client.stat(files.at(path)).await {
+    let target = match files.stat(path).await {
         Err(error) if Reason::of(&error) == Some(Reason::FileNotFound) => String::new(),
-        info => info?.into_inner().link_target,
+        info => info?.link_target,
     };
     limits::length("target of a link", &target, MAX_PATH_BYTES)?;
     Ok(if target.is_empty() { path.into() } else { target.trim_end_matches('/').into() })
