@@ -1,6 +1,7 @@
 //! What a cluster promises beyond what `coppiced` does. `tests/e2e` runs through one as well.
 mod events;
 mod failover;
+mod gateways;
 mod nodes;
 mod outages;
 mod storage;

@@ -16,6 +16,7 @@ mod import;
 mod lifetime;
 mod pause;
 mod ports;
+mod pressure;
 mod races;
 mod restart;
 mod snapshots;
