@@ -56,7 +56,14 @@ pub struct Footprint {
 
 impl Footprint {
     pub(crate) fn of(server: u32, data_dir: &Path) -> Self {
-        let processes = family(server);
+        let mut processes = family(server);
+        // A keeper that an earlier server started is no child of this one.
+        let keeper = fs::read_to_string(data_dir.join("keeper.lock")).ok();
+        if let Some(keeper) = keeper.and_then(|pid| pid.parse().ok())
+            && !processes.iter().any(|process| process.pid == keeper)
+        {
+            processes.extend(family(keeper));
+        }
         let mut open = BTreeMap::new();
         let descriptors =
             processes.iter().flat_map(|process| entries(format!("/proc/{}/fd", process.pid)));

@@ -1,7 +1,6 @@
-//! Whether one more sandbox fits. Guests share pages and touch few of their own, so what counts is
-//! the memory that the host has left, not the sum of their sizes.
+//! Whether one more sandbox fits, and whose the running ones are.
 
-use std::{collections::BTreeMap, fs, sync::Arc, thread, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, thread, time::Duration};
 
 use coppice_proto::{
     OrInternal, Reason,
@@ -12,7 +11,9 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tonic::Result;
 
-/// Of memory, left to the host and to the growth of running guests. Of seats, left to high priority.
+use crate::{Config, memory::Budget};
+
+/// Of seats and of overcommit, left to high priority.
 const RESERVE_SHARE: u32 = 16;
 /// What a new sandbox is expected to touch soon.
 const EXPECTED_MIB: u32 = 32;
@@ -26,8 +27,10 @@ const LOOK_AGAIN: Duration = Duration::from_secs(1);
 
 pub struct Admission {
     pub largest: Resources,
+    pub budget: Budget,
     seat_count: u32,
-    total_mib: u32,
+    /// The most that guests' sizes may add up to.
+    promisable_mib: u64,
     ledger: Arc<Ledger>,
 }
 
@@ -40,6 +43,9 @@ struct Ledger {
 #[derive(Default)]
 struct Entries {
     taken: u32,
+    promised_mib: u64,
+    /// Of the latest sandbox, which the next ones are taken to be like.
+    usual_mib: u64,
     usage: BTreeMap<String, Usage>,
     claimed: Vec<String>,
 }
@@ -58,16 +64,18 @@ pub struct Claim {
 }
 
 impl Admission {
-    pub fn new(seat_count: u32) -> Result<Self> {
-        let total_mib = meminfo_mib("MemTotal:")?;
+    pub fn new(config: &Config) -> Result<Self> {
+        let budget = Budget::new(config.memory_budget_mib)?;
         let cpus =
             thread::available_parallelism().or_internal("counting CPUs")?.get().min(MAX_CPUS);
         let largest = Resources {
             cpus: cpus as u32,
-            memory_mib: total_mib - total_mib / RESERVE_SHARE,
+            memory_mib: budget.total_mib - budget.reserve_mib() / 2,
             disk_mib: MAX_DISK_MIB,
         };
-        Ok(Self { largest, seat_count, total_mib, ledger: Arc::default() })
+        let promisable_mib = u64::from(budget.total_mib) * u64::from(config.overcommit);
+        let seat_count = config.max_sandboxes;
+        Ok(Self { largest, budget, seat_count, promisable_mib, ledger: Arc::default() })
     }
 
     /// Without a grant, a sandbox wakes for a call that has got this far, and may use the reserve.
@@ -98,20 +106,30 @@ impl Admission {
         }
     }
 
+    pub fn has_room(&self) -> bool {
+        let free_mib = self.budget.free_mib().unwrap_or(0);
+        self.room(Priority::Normal, &self.ledger.entries.lock(), free_mib) > 0
+    }
+
+    /// Well clear of pressure, or a pool would be filled and given up by turns.
+    pub fn has_memory_for_pools(&self) -> bool {
+        self.budget.free_mib().is_ok_and(|free| free > 2 * self.budget.reserve_mib())
+    }
+
     pub fn changes(&self) -> watch::Receiver<()> {
         self.ledger.changed.subscribe()
     }
 
     /// Admission's part of the node's report. Its claims are repeated until `forget` has them.
     pub fn status(&self) -> Result<NodeStatus> {
-        let available_mib = meminfo_mib("MemAvailable:")?;
+        let available_mib = self.budget.free_mib()?;
         let entries = self.ledger.entries.lock();
-        let room = |priority| self.room(priority, entries.taken, available_mib);
+        let room = |priority| self.room(priority, &entries, available_mib);
         let info = NodeInfo {
             largest: Some(self.largest),
             running_sandboxes: entries.usage.values().map(|usage| usage.sandboxes).sum(),
             room: room(Priority::Normal),
-            memory_mib: self.total_mib,
+            memory_mib: self.budget.total_mib,
             available_memory_mib: available_mib,
             ..NodeInfo::default()
         };
@@ -130,9 +148,9 @@ impl Admission {
     }
 
     fn seat(&self, priority: Priority, user: Option<(String, Resources)>) -> Result<Seat> {
-        let available_mib = meminfo_mib("MemAvailable:")?;
+        let available_mib = self.budget.free_mib()?;
         let mut entries = self.ledger.entries.lock();
-        if self.room(priority, entries.taken, available_mib) == 0 {
+        if self.room(priority, &entries, available_mib) == 0 {
             return Err(Reason::NoCapacity.error(format!(
                 "the node is full: it runs {} sandboxes, and has {available_mib} MiB free",
                 entries.taken
@@ -148,19 +166,25 @@ impl Admission {
             usage.sandboxes += 1;
             usage.cpus += resources.cpus;
             usage.memory_mib += u64::from(resources.memory_mib);
+            entries.usual_mib = resources.memory_mib.into();
+            entries.promised_mib += entries.usual_mib;
         }
         Seat { ledger: self.ledger.clone(), user }
     }
 
-    fn room(&self, priority: Priority, taken: u32, available_mib: u32) -> u32 {
-        let reserve_mib = self.total_mib / RESERVE_SHARE;
-        let (held_seats, held_mib) = match priority {
-            Priority::High => (0, reserve_mib / 2),
-            _ if self.seat_count < 2 => (0, reserve_mib),
-            _ => (self.seat_count.div_ceil(RESERVE_SHARE), reserve_mib),
-        };
-        let seats = (self.seat_count - held_seats).saturating_sub(taken);
-        seats.min(available_mib.saturating_sub(held_mib) / EXPECTED_MIB)
+    fn room(&self, priority: Priority, entries: &Entries, available_mib: u32) -> u32 {
+        let (mut seats, mut promisable_mib) = (self.seat_count, self.promisable_mib);
+        let mut held_mib = self.budget.reserve_mib();
+        if priority == Priority::High {
+            held_mib -= held_mib / 2;
+        } else {
+            seats -= seats.div_ceil(RESERVE_SHARE).min(seats.saturating_sub(1));
+            promisable_mib -= promisable_mib / u64::from(RESERVE_SHARE);
+        }
+        let by_size = promisable_mib.saturating_sub(entries.promised_mib);
+        let by_size = by_size.div_ceil(entries.usual_mib.max(1)).try_into().unwrap_or(u32::MAX);
+        let by_use = available_mib.saturating_sub(held_mib) / EXPECTED_MIB;
+        seats.saturating_sub(entries.taken).min(by_size).min(by_use)
     }
 }
 
@@ -177,6 +201,7 @@ impl Drop for Seat {
             if usage.sandboxes == 0 {
                 entries.usage.remove(tenant);
             }
+            entries.promised_mib -= u64::from(resources.memory_mib);
         }
         self.ledger.changed.send_replace(());
     }
@@ -196,12 +221,4 @@ impl Drop for Claim {
         }
         self.ledger.changed.send_replace(());
     }
-}
-
-fn meminfo_mib(field: &str) -> Result<u32> {
-    const READING: &str = "reading /proc/meminfo";
-    let text = fs::read_to_string("/proc/meminfo").or_internal(READING)?;
-    let mut words = text.split_whitespace().skip_while(|word| *word != field);
-    let kib: u64 = words.nth(1).unwrap_or_default().parse().or_internal(READING)?;
-    u32::try_from(kib >> 10).or_internal(READING)
 }

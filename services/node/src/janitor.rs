@@ -8,7 +8,7 @@ use futures::{FutureExt, future::try_join_all};
 use tokio::time::sleep;
 use tonic::Result;
 
-use crate::Node;
+use crate::{Node, demand::Demand};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Each size of a template stores a guest's memory.
@@ -37,6 +37,8 @@ impl Node {
             let mut failing = false;
             loop {
                 sleep(INTERVAL).await;
+                self.shrink_slots(Demand::wanted);
+                self.shrink_warm_pools(Demand::wanted);
                 let outcome = self.sweep().await;
                 if let (Err(error), false) = (&outcome, failing) {
                     tracing::warn!("tidying: {}", error.message());

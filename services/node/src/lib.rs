@@ -4,13 +4,16 @@
 //! that applies them in a legal order, and `templates` does ahead of time what it can.
 
 mod admission;
+mod demand;
 mod guest;
 mod images;
 mod janitor;
 mod launch;
 mod machine;
+mod memory;
 mod origin;
 mod pace;
+mod pressure;
 mod route;
 mod sandbox;
 mod service;
@@ -66,6 +69,10 @@ pub struct Config {
     pub scratch: PathBuf,
     pub egress: Egress,
     pub max_sandboxes: u32,
+    /// For all VMs together. `None`: the host's memory.
+    pub memory_budget_mib: Option<u32>,
+    /// How many times the budget the guests' sizes may add up to.
+    pub overcommit: u32,
     /// Started hypervisors to keep waiting.
     pub spare_vms: usize,
     /// Restored guests to keep waiting for each template in use.
@@ -110,11 +117,11 @@ impl Node {
             orphans,
             membership: coppice_peers::join(&config.records, Role::Node, me).await?,
             standing: Standing::default(),
-            admission: Admission::new(config.max_sandboxes)?,
+            admission: Admission::new(&config)?,
             images: Images::new(config.egress.clone()),
+            slots: Slots::new(config.spare_vms),
             config,
             pace: Pace::new(),
-            slots: Slots::default(),
             templates: Templates::default(),
             owners: Owners::default(),
             tasks: TaskTracker::new(),
@@ -125,8 +132,11 @@ impl Node {
         tokio::spawn(node.clone().keep_registered());
         node.tasks.spawn(node.clone().keep_reporting());
         node.tasks.spawn(node.clone().keep_tidy());
-        node.tasks.spawn(node.clone().keep_spare_slots());
-        node.tasks.spawn(node.clone().keep_warm_guests());
+        node.tasks.spawn(node.clone().keep_within_budget());
+        for _ in 0..node.pace.fillers() {
+            node.tasks.spawn(node.clone().keep_spare_slots());
+            node.tasks.spawn(node.clone().keep_warm_guests());
+        }
         Ok(node)
     }
 
@@ -143,6 +153,11 @@ impl Node {
         self.tasks.wait().await;
         self.membership.leave().await;
         self.left_running.lock().clone()
+    }
+
+    fn empty_pools(&self) {
+        self.shrink_slots(|_| 0);
+        self.shrink_warm_pools(|_| 0);
     }
 
     /// Runs `work` to its end even if the caller hangs up.

@@ -34,6 +34,11 @@ impl Pace {
         Turn { busy: &self.busy, _permit: permit }
     }
 
+    /// How many tasks refill each kind of pool.
+    pub fn fillers(&self) -> usize {
+        self.cpus.div_ceil(4)
+    }
+
     pub async fn lull(&self) {
         let _ = self.busy.subscribe().wait_for(|busy| *busy < self.cpus.div_ceil(2)).await;
     }

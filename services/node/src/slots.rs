@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tonic::Result;
 
-use crate::{Node, machine::Machine};
+use crate::{Node, demand::Demand, machine::Machine};
 
 /// Above the ranges that systemd and container runtimes hand out by default.
 pub const FIRST_UID: u32 = 0x7100_0000;
@@ -21,15 +21,17 @@ pub const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Slots {
     spare: Mutex<VecDeque<Machine>>,
+    demand: Mutex<Demand>,
     taken: Notify,
     next_uid: AtomicU32,
 }
 
-impl Default for Slots {
-    fn default() -> Self {
+impl Slots {
+    pub fn new(least: usize) -> Self {
         // A random start keeps two nodes on one machine apart.
         let next_uid = AtomicU32::new(rand::random());
-        Self { spare: Mutex::default(), taken: Notify::new(), next_uid }
+        let demand = Mutex::new(Demand::new(least));
+        Self { spare: Mutex::default(), demand, taken: Notify::new(), next_uid }
     }
 }
 
@@ -41,6 +43,7 @@ pub fn count_pool_use(pool: &'static str, hit: bool) {
 impl Node {
     #[tracing::instrument(target = "phase", name = "slot", skip_all)]
     pub(crate) async fn take_slot(&self) -> Result<Machine> {
+        self.slots.demand.lock().note_use();
         loop {
             let Some(slot) = self.slots.spare.lock().pop_front() else {
                 count_pool_use("hypervisors", false);
@@ -69,8 +72,17 @@ impl Node {
         join_all(spare.into_iter().map(Machine::destroy)).await;
     }
 
+    /// Also has the fillers look again.
+    pub(crate) fn shrink_slots(&self, size: fn(&Demand) -> usize) {
+        let size = size(&self.slots.demand.lock());
+        // Dropping a spare machine destroys it.
+        self.slots.spare.lock().truncate(size);
+        self.slots.taken.notify_one();
+    }
+
     async fn slot_wanted(&self) {
-        while self.slots.spare.lock().len() >= self.config.spare_vms {
+        let is_short = || self.slots.spare.lock().len() < self.slots.demand.lock().wanted();
+        while !(is_short() && self.admission.has_memory_for_pools()) {
             self.slots.taken.notified().await;
         }
         self.pace.lull().await;

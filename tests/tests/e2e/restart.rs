@@ -76,7 +76,7 @@ async fn a_killed_server_adopts_its_running_sandboxes_with_their_commands() {
     assert_eq!(sandbox.attach(&command).output().await.unwrap().stdout_text(), "before\nafter\n");
     assert_eq!(memory.add(&sandbox.child().await, "after").await, "before after");
     server.stop();
-    assert!(!before.processes.iter().any(|one| one.is_running()));
+    eventually("all is gone", async || !before.processes.iter().any(|one| one.is_running())).await;
 }
 
 #[tokio::test]

@@ -128,6 +128,8 @@ pub struct Node {
     max_sandboxes: u32,
     spare_vms: usize,
     warm_guests: usize,
+    memory_budget: Option<Parsed<ByteSize>>,
+    overcommit: std::num::NonZeroU32,
     pub allow_private: Vec<Parsed<Opening>>,
     pub dns_server: Vec<Parsed<NameServer>>,
 }
@@ -145,6 +147,8 @@ impl Default for Node {
             max_sandboxes: Options::MAX_SANDBOXES,
             spare_vms: Options::SPARE_VMS,
             warm_guests: Options::WARM_GUESTS,
+            memory_budget: None,
+            overcommit: Options::OVERCOMMIT,
             allow_private: Vec::new(),
             dns_server: Vec::new(),
         }
@@ -153,9 +157,21 @@ impl Default for Node {
 
 impl Node {
     pub fn options(&self) -> Options {
-        let Self { hypervisor, disk, max_sandboxes, spare_vms, warm_guests, .. } = *self;
+        let Self { hypervisor, disk, max_sandboxes, spare_vms, warm_guests, overcommit, .. } =
+            *self;
+        let memory_budget = self.memory_budget.as_ref().map(|size| size.0);
         let (assets, cache_size) = (self.assets.clone(), self.cache_size.0);
-        Options { assets, hypervisor, disk, cache_size, max_sandboxes, spare_vms, warm_guests }
+        Options {
+            assets,
+            hypervisor,
+            disk,
+            cache_size,
+            max_sandboxes,
+            spare_vms,
+            warm_guests,
+            memory_budget,
+            overcommit,
+        }
     }
 }
 

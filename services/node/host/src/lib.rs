@@ -15,6 +15,7 @@ mod signals;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bytesize::ByteSize;
 use coppice_events::Log;
 use coppice_net::Egress;
 use coppice_node::Node;
@@ -34,6 +35,7 @@ pub use crate::{
 /// The layer cache, in the data directory.
 pub const CACHE: &str = "cache";
 
+const LEAST_BUDGET_MIB: u32 = 256;
 const LAYER_WINDOW: u32 = 4 << 20;
 
 /// What the node gets from the program.
@@ -58,6 +60,12 @@ impl Host {
     pub async fn start(options: &Options, around: Surroundings) -> Result<Self> {
         let Surroundings { me, data_dir, records, events, scheduler, snapshotd, egress, telemetry } =
             around;
+        let mib = |size: ByteSize| u32::try_from(size.as_u64() >> 20).unwrap_or(u32::MAX);
+        let memory_budget_mib = options.memory_budget.map(mib);
+        ensure!(
+            memory_budget_mib.is_none_or(|mib| mib >= LEAST_BUDGET_MIB),
+            "the memory budget must be at least {LEAST_BUDGET_MIB} MiB; give it with a unit"
+        );
         forward(snapshotd.clone())?;
         let settings = Settings::new(options, data_dir.clone(), telemetry)?;
         let attendance = Attendance::begin(settings).await?;
@@ -78,6 +86,8 @@ impl Host {
             scratch: data_dir,
             egress,
             max_sandboxes: options.max_sandboxes,
+            memory_budget_mib,
+            overcommit: options.overcommit.get(),
             spare_vms: options.spare_vms,
             warm_guests: options.warm_guests,
         };

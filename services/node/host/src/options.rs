@@ -1,6 +1,6 @@
 //! The operator's settings: flags of `coppiced`, and keys of a cluster's `[node]`.
 
-use std::{io, path::PathBuf};
+use std::{io, num::NonZeroU32, path::PathBuf};
 
 use bytesize::ByteSize;
 use clap::ValueEnum;
@@ -30,10 +30,16 @@ pub struct Options {
     /// The most sandboxes that run at once
     #[arg(long, env = "COPPICE_MAX_SANDBOXES", default_value_t = Self::MAX_SANDBOXES)]
     pub max_sandboxes: u32,
-    /// Started hypervisors to keep waiting
+    /// How much memory all VMs together may really use [default: the host's]
+    #[arg(long, env = "COPPICE_MEMORY_BUDGET")]
+    pub memory_budget: Option<ByteSize>,
+    /// How many times that budget the sizes of running sandboxes may add up to
+    #[arg(long, env = "COPPICE_OVERCOMMIT", default_value_t = Self::OVERCOMMIT)]
+    pub overcommit: NonZeroU32,
+    /// Started hypervisors to keep waiting. Demand raises it up to eightfold
     #[arg(long, env = "COPPICE_SPARE_VMS", default_value_t = Self::SPARE_VMS)]
     pub spare_vms: usize,
-    /// Restored guests to keep waiting for each of the last four templates used
+    /// Restored guests to keep waiting for each of the last four templates used. Demand raises it too
     #[arg(long, env = "COPPICE_WARM_GUESTS", default_value_t = Self::WARM_GUESTS)]
     pub warm_guests: usize,
 }
@@ -62,6 +68,7 @@ pub enum DiskChoice {
 impl Options {
     pub const CACHE_SIZE: ByteSize = ByteSize::gib(50);
     pub const MAX_SANDBOXES: u32 = 1000;
+    pub const OVERCOMMIT: NonZeroU32 = NonZeroU32::new(32).unwrap();
     pub const SPARE_VMS: usize = 16;
     pub const WARM_GUESTS: usize = 2;
 

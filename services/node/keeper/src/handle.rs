@@ -18,14 +18,17 @@ pub struct Handle {
     /// Closed once the machine is destroyed.
     exit: watch::Receiver<Option<EndCause>>,
     doomed: watch::Sender<bool>,
+    pid: watch::Receiver<u32>,
 }
 
 impl Handle {
     pub fn new(mut machine: Machine) -> Self {
         let (jobs, mut queue) = mpsc::channel::<Job>(QUEUE);
         let ((exited, exit), (doomed, mut doom)) = (watch::channel(None), watch::channel(false));
+        let (latest_pid, pid) = watch::channel(machine.pid());
         tokio::spawn(async move {
             loop {
+                latest_pid.send_replace(machine.pid());
                 let running = exited.borrow().is_none();
                 tokio::select! {
                     cause = machine.exited(), if running => {
@@ -40,7 +43,11 @@ impl Handle {
             }
             machine.destroy().await;
         });
-        Self { jobs, exit, doomed }
+        Self { jobs, exit, doomed, pid }
+    }
+
+    pub fn pid(&self) -> u32 {
+        *self.pid.borrow()
     }
 
     pub async fn ask<T, F>(&self, request: F) -> Result<T>

@@ -4,6 +4,7 @@
 mod handle;
 mod machine;
 mod service;
+mod usage;
 mod volume;
 
 use std::{collections::HashMap, fs::File, path::PathBuf, sync::Arc};

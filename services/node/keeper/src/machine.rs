@@ -104,6 +104,10 @@ impl Machine {
         }
     }
 
+    pub fn pid(&mut self) -> u32 {
+        self.vm.pid()
+    }
+
     pub fn has_exited(&mut self) -> bool {
         self.vm.has_exited()
     }

@@ -11,7 +11,8 @@ use coppice_proto::{
     OrInternal, Replies,
     internal::{
         Assignment, AttendRequest, Capture, CaptureRequest, Done, KeeperInfo, KeptMachine,
-        MachineExit, MachineRef, SpawnRequest, StartRequest, WaitRequest, keeper_server,
+        MachineExit, MachineRef, MeasureRequest, SpawnRequest, StartRequest, Uses, WaitRequest,
+        keeper_server,
     },
     v1::EndCause,
 };
@@ -22,6 +23,7 @@ use crate::{
     Keeper, Kept, VERSION,
     handle::{Handle, gone},
     machine::Machine,
+    usage,
 };
 
 struct Attendance(Keeper);
@@ -118,6 +120,15 @@ impl keeper_server::Keeper for Keeper {
         let runs = at_once && !handle.ask(|it| async { Ok(it.has_exited()) }.boxed()).await?;
         let cause = if runs { EndCause::Unspecified } else { handle.exited().await };
         Ok(Response::new(MachineExit { cause: cause.into() }))
+    }
+
+    async fn measure(&self, _: Request<MeasureRequest>) -> Result<Response<Uses>> {
+        let sandbox_id = |kept: &Kept| kept.assignment.clone().unwrap_or_default().sandbox_id;
+        let all: Vec<_> =
+            self.machines.lock().values().map(|it| (it.handle.pid(), sandbox_id(it))).collect();
+        let read = || all.into_iter().filter_map(|(pid, id)| usage::of(pid, id)).collect();
+        let machines = tokio::task::spawn_blocking(read).await.or_internal("measuring VMs")?;
+        Ok(Response::new(Uses { machines }))
     }
 
     async fn destroy(&self, call: Request<MachineRef>) -> Result<Response<Done>> {

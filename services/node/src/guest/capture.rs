@@ -1,6 +1,9 @@
 //! From a VM to a manifest. Pause, snapshot and fork all begin here.
 
-use coppice_proto::{internal::Manifest, time};
+use coppice_proto::{
+    internal::{Capture, Manifest},
+    time,
+};
 use tonic::Result;
 
 use super::Guest;
@@ -40,6 +43,15 @@ impl Guest {
         self.capture_and(depth, true).await
     }
 
+    /// The next capture counts its bytes too.
+    pub async fn capture_in_background(&mut self) -> Result<()> {
+        let capture = self.machine.capture(false, false).await?;
+        note_stall(&capture, "background");
+        self.uncounted.0 += capture.added_memory_bytes;
+        self.uncounted.1 += capture.added_disk_bytes;
+        Ok(())
+    }
+
     pub async fn run_on(&mut self, depth: Depth) -> Result<()> {
         self.machine.run().await?;
         self.thaw(depth).await
@@ -52,19 +64,25 @@ impl Guest {
             self.set_frozen(true).await?;
         }
         let capture = self.machine.capture(disk_only, stay_stopped).await?;
-        if let (Some(stall), false) = (capture.stall, stay_stopped) {
-            metrics::histogram!("coppice_guest_stall_seconds").record(time::duration(stall));
+        if !stay_stopped {
+            note_stall(&capture, "request");
         }
+        let (memory_bytes, disk_bytes) = std::mem::take(&mut self.uncounted);
         let head = capture.head.unwrap_or_default();
         Ok(Captured {
             manifest: if disk_only { head.without_memory() } else { head.clone() },
             head,
-            added_memory_bytes: capture.added_memory_bytes,
-            added_disk_bytes: capture.added_disk_bytes,
+            added_memory_bytes: memory_bytes + capture.added_memory_bytes,
+            added_disk_bytes: disk_bytes + capture.added_disk_bytes,
         })
     }
 
     async fn thaw(&mut self, depth: Depth) -> Result<()> {
         if depth == Depth::DiskOnly { self.set_frozen(false).await } else { Ok(()) }
     }
+}
+
+fn note_stall(capture: &Capture, cause: &'static str) {
+    let stall = time::duration(capture.stall.unwrap_or_default());
+    metrics::histogram!("coppice_guest_stall_seconds", "cause" => cause).record(stall);
 }

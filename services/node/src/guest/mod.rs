@@ -20,11 +20,13 @@ pub struct Guest {
     node: Node,
     pub machine: Machine,
     connection: Option<Connection>,
+    /// Bytes of memory and of disk that background captures added.
+    uncounted: (u64, u64),
 }
 
 impl Guest {
     pub fn in_machine(node: &Node, machine: Machine) -> Self {
-        Self { node: node.clone(), machine, connection: None }
+        Self { node: node.clone(), machine, connection: None, uncounted: (0, 0) }
     }
 
     /// Loads the manifest's memory, or boots its disk if it has none.

@@ -7,9 +7,11 @@ use coppice_proto::{
     v1::{EventKind, Sandbox, Snapshot},
 };
 use coppice_records::{Guard, Transaction, keys};
+use tokio::time::Instant;
 use tonic::Result;
 
 use super::{
+    background::GUESSES,
     owner::Owner,
     phase::{Phase, Verb},
     record::{lease_of, while_leased},
@@ -73,7 +75,11 @@ impl Owner {
         self.obey(if would_lose_writes { Verb::UseVm } else { Verb::UseState }).await?;
         if self.phase() == Phase::Running {
             self.node.must_be_registered()?;
-            return self.vm()?.guest.capture(depth).await;
+            let running = self.vm()?;
+            if depth == Depth::Everything {
+                (running.captured_at, running.guesses_left) = (Instant::now(), GUESSES);
+            }
+            return running.guest.capture(depth).await;
         }
         let head = self.record.head.clone().unwrap_or_default();
         Ok(Captured { manifest: head.clone(), head, ..Captured::default() })

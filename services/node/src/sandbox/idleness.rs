@@ -32,6 +32,11 @@ impl Idleness {
         OpenCall(self.calls.clone())
     }
 
+    pub fn had_calls_since(&self, then: Instant) -> bool {
+        let calls = self.calls.lock();
+        calls.open > 0 || calls.last_closed > then
+    }
+
     /// It cannot have idled for `period` before this.
     pub fn earliest(&self, period: Duration) -> Instant {
         self.busy_at.max(self.calls.lock().last_closed) + period

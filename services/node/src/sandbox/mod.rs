@@ -2,6 +2,7 @@
 //! even if its caller hangs up, so no transition is left half done.
 
 mod adoption;
+mod background;
 mod birth;
 mod captures;
 mod idleness;
@@ -9,6 +10,7 @@ mod owner;
 mod owners;
 mod phase;
 mod record;
+mod relief;
 mod requests;
 mod rollback;
 mod transitions;

@@ -42,12 +42,22 @@ pub(super) struct Running {
     /// Tells the calls in flight why their guest went away.
     pub departure: watch::Sender<Option<Departure>>,
     pub idleness: Idleness,
+    pub captured_at: Instant,
+    /// How many more background captures it may have.
+    pub guesses_left: u8,
     _seat: Seat,
 }
 
 impl Running {
     pub fn new(guest: Guest, seat: Seat) -> Self {
-        Self { guest, departure: watch::Sender::new(None), idleness: Idleness::new(), _seat: seat }
+        Self {
+            guest,
+            departure: watch::Sender::new(None),
+            idleness: Idleness::new(),
+            captured_at: Instant::now(),
+            guesses_left: 0,
+            _seat: seat,
+        }
     }
 }
 
@@ -124,8 +134,9 @@ impl Owner {
         let Some(running) = &mut self.running else { return sleep_until(self.retry_at).await };
         let deadline = time_left.map(|left| (Instant::now() + left).max(self.retry_at));
         let idle = idle_period.map(|period| running.idleness.earliest(period));
+        let capture = running.background_capture_at();
         let alarm = async {
-            match deadline.into_iter().chain(idle).min() {
+            match deadline.into_iter().chain(idle).chain(capture).min() {
                 Some(at) => sleep_until(at).await,
                 None => pending().await,
             }
@@ -155,6 +166,9 @@ impl Owner {
             && running.idleness.has_idled(period, &mut running.guest).await
         {
             self.obey_unasked(Verb::Sleep).await;
+        }
+        if let Some(running) = &mut self.running {
+            running.capture_if_idle().await;
         }
         if self.node.stopping.is_cancelled() && self.is_running() {
             self.sleep_for_good().await;

@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use coppice_proto::{
+    Reason,
     time::{self, Span},
     v1::{Network, Sandbox, Transition},
 };
-use tonic::Result;
+use tonic::{Result, Status};
 
 use super::{
     owner::Owner,
@@ -54,7 +55,12 @@ impl Owner {
 
     pub async fn reach(&mut self) -> Result<GuestHop> {
         let began = Instant::now();
-        let woke = self.obey(Verb::Reach).await? != Step::Stay;
+        // Calling again goes through the queue.
+        let busy = |error: Status| match Reason::of(&error) {
+            Some(Reason::NoCapacity) => Reason::Unavailable.error(error.message()),
+            _ => error,
+        };
+        let woke = self.obey(Verb::Reach).await.map_err(busy)? != Step::Stay;
         let (sandbox_id, running) = (self.id.clone(), self.vm()?);
         Ok(GuestHop {
             sandbox_id,

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tonic::Result;
 
-use crate::{Node, guest::Guest, slots::RETRY_AFTER};
+use crate::{Node, demand::Demand, guest::Guest, slots::RETRY_AFTER};
 
 const MAX_POOLS: usize = 4;
 const MAX_REMEMBERED: usize = 256;
@@ -26,6 +26,7 @@ pub struct Pools {
 struct Pool {
     copy: SnapshotRecord,
     guests: VecDeque<Guest>,
+    demand: Demand,
 }
 
 impl Pools {
@@ -47,9 +48,11 @@ impl Node {
         let mut pools = self.templates.warm.pools.lock();
         let known = pools.iter().position(|pool| pool.copy.id() == copy.id());
         let pool = known.and_then(|index| pools.remove(index));
-        pools.push_front(
-            pool.unwrap_or_else(|| Pool { copy: copy.clone(), guests: VecDeque::new() }),
-        );
+        pools.push_front(pool.unwrap_or_else(|| Pool {
+            copy: copy.clone(),
+            guests: VecDeque::new(),
+            demand: Demand::new(self.config.warm_guests),
+        }));
         if pools.len() > MAX_POOLS {
             self.discard(pools.pop_back().into_iter().flat_map(|pool| pool.guests));
         }
@@ -66,6 +69,7 @@ impl Node {
     pub(crate) fn take_warm_guest(&self, copy_id: &str) -> Option<Guest> {
         let mut pools = self.templates.warm.pools.lock();
         let pool = pools.iter_mut().find(|pool| pool.copy.id() == copy_id)?;
+        pool.demand.note_use();
         self.templates.warm.changed.notify_one();
         loop {
             let guest = pool.guests.pop_front()?;
@@ -88,6 +92,14 @@ impl Node {
         );
     }
 
+    /// Also has the fillers look again.
+    pub(crate) fn shrink_warm_pools(&self, size: fn(&Demand) -> usize) {
+        for pool in self.templates.warm.pools.lock().iter_mut() {
+            self.discard(pool.guests.split_off(size(&pool.demand).min(pool.guests.len())));
+        }
+        self.templates.warm.changed.notify_one();
+    }
+
     pub(crate) async fn keep_warm_guests(self) {
         while let Some(copy) = self.stopping.run_until_cancelled(self.guest_wanted()).await {
             match self.warm_guest(&copy).await {
@@ -108,7 +120,8 @@ impl Node {
         loop {
             self.pace.lull().await;
             if let Some(pool) =
-                pools.lock().iter().find(|pool| pool.guests.len() < self.config.warm_guests)
+                pools.lock().iter().find(|pool| pool.guests.len() < pool.demand.wanted())
+                && self.admission.has_memory_for_pools()
             {
                 return pool.copy.clone();
             }

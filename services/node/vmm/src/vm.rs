@@ -144,6 +144,11 @@ impl Vm {
         }
     }
 
+    /// It can change when the guest boots.
+    pub fn pid(&mut self) -> u32 {
+        self.parts().hypervisor.process().id()
+    }
+
     pub fn has_exited(&mut self) -> bool {
         self.parts().hypervisor.process().status().is_some()
     }
