@@ -48,7 +48,7 @@ class Server:
 
     def __init__(self, **flags):
         flags = {f"COPPICE_{name.upper()}": str(value) for name, value in flags.items()}
-        hold = 'echo "$COPPICE_URL $COPPICE_API_KEY"; read -r status; exit "${status:-0}"'
+        hold = 'printenv COPPICE_URL COPPICE_API_KEY COPPICE_DATA_DIR; read -r s; exit "${s:-0}"'
         self.process = subprocess.Popen(
             [ROOT / "scripts/with-coppiced", "sh", "-c", hold],
             env=os.environ | flags,
@@ -56,7 +56,8 @@ class Server:
             stdout=subprocess.PIPE,
             text=True,
         )
-        self.url, self.key = self.process.stdout.readline().split()
+        self.url, self.key, self.data = (self.process.stdout.readline().strip() for _ in range(3))
+        assert self.data, "coppiced did not start"
         self.env = {"COPPICE_URL": self.url, "COPPICE_API_KEY": self.key, "COPPICE_PROFILE": ""}
         self.port = int(self.url.rpartition(":")[2].rstrip("/"))
 
@@ -69,7 +70,7 @@ class Server:
         return kind(url or self.url, self.key, **options)
 
     def hypervisors(self):
-        family = descendants(self.process.pid)
+        family = descendants(int(Path(self.data, "keeper.lock").read_text()))
         return {pid for pid, name in family.items() if name.startswith(("qemu", "firecracker"))}
 
     def python(self, *arguments, cwd=None):

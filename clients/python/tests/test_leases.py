@@ -31,7 +31,7 @@ with coppice.Client().lease("killed", ttl=3, grace=0) as lease:
         assert len(family) == 2
         trainer.kill()
         eventually(lambda: remains() == (0, 0, 0))
-        assert len(family.keys() & descendants(1).keys()) == 1
+        assert len(family.keys() & descendants(0).keys()) == 1
 
 
 def test_a_lease_outlives_a_blocked_loop_that_holds_the_gil(server):

@@ -9,7 +9,7 @@ from typing import Any
 
 from typing_extensions import Self, Unpack
 
-from coppice import _convert, _io, _launch, _settings, v1
+from coppice import _convert, _io, _settings, _sweep, v1
 from coppice._events import AsyncEvents
 from coppice._heartbeat import Heartbeat
 from coppice._rpc import Retries, Rpc
@@ -69,7 +69,7 @@ class AsyncScope:
         """The running and paused ones that have all these labels, newest start first."""
         rpc = self._scoped()
         request = v1.ListSandboxesRequest(labels=labels, lease_id=rpc.lease_id)
-        return [AsyncSandbox(rpc, each) for each in await _launch.find(rpc, request)]
+        return [AsyncSandbox(rpc, each) for each in await _sweep.find(rpc, request)]
 
     @_io.public
     async def snapshot(self, name: str) -> AsyncSnapshot:

@@ -20,7 +20,7 @@ from coppice.errors import CoppiceError, LeaseLost
 from coppice.types import LeaseInfo
 
 BEATS_PER_TTL = 3
-# Isolated, so that it imports from the trainer's path and from nowhere else.
+# It imports from the trainer's path, and not from the current directory as `-m` would.
 _HELPER = "import sys; sys.path[:] = sys.argv[1:]; from coppice._heartbeat import main; main()"
 
 
@@ -38,16 +38,23 @@ async def beat(rpc: Rpc, lease: LeaseInfo, wanted: Callable[[], bool] = lambda: 
     try:
         while wanted():
             began, rest = time.monotonic(), min(period / 4, 1.0)
+            # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
+            renewal = _io.spawn(renew())
             try:
-                await asyncio.wait_for(renew(), min(max(period, 1.0), 10.0))
-                rest = period - (time.monotonic() - began)
+                await asyncio.wait([renewal], timeout=min(max(period, 2.0), 10.0))
+                if renewal.done():
+                    renewal.result()
+                    rest = period - (time.monotonic() - began)
+                else:
+                    pool.close()
+                    pool.move_on()
             except LeaseLost as error:
                 rpc.lease_lost = error
                 return
-            except asyncio.TimeoutError:
-                pool.move_on()
             except CoppiceError as error:
                 _io.log.debug("could not renew %s: %s", lease.id, error)
+            finally:
+                renewal.cancel()
             await asyncio.sleep(rest)
     finally:
         pool.close()
@@ -85,7 +92,7 @@ def _start_helper(pipe: int) -> subprocess.Popen[bytes] | None:
     try:
         if getattr(sys, "frozen", False) or not sys.executable:
             raise OSError("there is no interpreter to run")
-        command = [sys.executable, "-I", "-c", _HELPER, *map(str, sys.path)]
+        command = [sys.executable, "-c", _HELPER, *map(str, sys.path)]
         # In a session of its own, so that Ctrl-C does not end it while the trainer winds down.
         return subprocess.Popen(
             command, stdin=pipe, stdout=subprocess.DEVNULL, start_new_session=True

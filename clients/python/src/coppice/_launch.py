@@ -1,34 +1,15 @@
-"""Starts sandboxes exactly once, and deletes those that nobody came to own."""
+"""Starts sandboxes exactly once, however often the request has to be sent."""
 
 import asyncio
 import time
 from collections import deque
-from contextlib import suppress
 
 from coppice import _convert, _io, errors, v1
 from coppice._rpc import Retries, Rpc
-from coppice.errors import ConnectionLost, CoppiceError, NotFound, Unavailable
-
-# A start that was under way when its caller hung up shows in the records only later.
-SWEEP_AGAIN_AFTER = (1.0, 5.0, 30.0)
+from coppice._sweep import delete, sweep
+from coppice.errors import ConnectionLost, CoppiceError, Unavailable
 
 LaunchRequest = v1.CreateRequest | v1.CreateBatchRequest | v1.ForkRequest
-
-
-async def delete(rpc: Rpc, sandbox_id: str) -> None:
-    with suppress(NotFound):
-        await rpc.call(v1.Sandboxes.Delete, v1.SandboxRef(sandbox_id=sandbox_id))
-
-
-async def find(rpc: Rpc, request: v1.ListSandboxesRequest) -> list[v1.Sandbox]:
-    found: list[v1.Sandbox] = []
-    request.page_size = 1000
-    while True:
-        page = await rpc.call(v1.Sandboxes.List, request)
-        found += page.sandboxes
-        if not page.next_page_token:
-            return found
-        request.page_token = page.next_page_token
 
 
 class Launch:
@@ -69,11 +50,11 @@ class Launch:
     async def close(self) -> None:
         """Leaves the queue, and deletes all that it started."""
         self.ready.clear()
-        interrupted = self._task.cancel()
+        interrupted = self._task.cancel() and len(self._ids) < self._count
         await asyncio.wait([self._task])
-        sweep = [_io.clean_up(self._sweep())] if interrupted else []
+        sweeps = [self._sweep()] if interrupted else []
         left = set() if self._rpc.taken_over else set(self._ids.values()) - self.deleted
-        await asyncio.gather(*sweep, *(delete(self._rpc, each) for each in left))
+        await asyncio.gather(*sweeps, *(delete(self._rpc, each) for each in left))
         self.deleted |= left
 
     async def _run(self) -> CoppiceError | None:
@@ -84,7 +65,7 @@ class Launch:
             await self._rpc.repeat(self._attempt, source)
         except CoppiceError as error:
             if self._in_doubt or (isinstance(error, Unavailable) and not error.retryable):
-                _io.clean_up(self._sweep())
+                self._sweep()
             return error
         return None
 
@@ -134,22 +115,5 @@ class Launch:
         self._changed.set()
         return True
 
-    async def _sweep(self) -> None:
-        async def again(delays: tuple[float, ...]) -> None:
-            for delay in delays:
-                await asyncio.sleep(delay)
-                await asyncio.shield(_io.clean_up(self._delete_strays()))
-
-        # The interpreter's exit waits for the first repeat, but not for the later ones.
-        _io.clean_up(again(SWEEP_AGAIN_AFTER[:1]))
-        _io.spawn(again(SWEEP_AGAIN_AFTER[1:]))
-        await self._delete_strays()
-
-    async def _delete_strays(self) -> None:
-        if self._rpc.taken_over:
-            return
-        request = v1.ListSandboxesRequest(labels={_convert.LAUNCH_LABEL: self._key})
-        found, known = await find(self._rpc, request), set(self._ids.values())
-        # A fork that another client made of one of ours has inherited the label.
-        strays = [each.id for each in found if not known & {each.id, each.parent_id}]
-        await asyncio.gather(*(delete(self._rpc, each) for each in strays))
+    def _sweep(self) -> asyncio.Task[None]:
+        return _io.clean_up(sweep(self._rpc, self._key, set(self._ids.values())))

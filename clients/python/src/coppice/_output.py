@@ -123,10 +123,11 @@ class Reader:
         ending = self._position.exit
         assert ending
         outcome = Outcome(ending.outcome)
+        stopped = outcome is Outcome.GUEST_STOPPED
         return Result(
             outcome=outcome,
-            code=-1 if outcome is Outcome.GUEST_STOPPED else ending.code,
-            signal=ending.signal,
+            code=-1 if stopped else ending.code,
+            signal=0 if stopped else ending.signal,
             stdout=self._collected["stdout"].output(),
             stderr=self._collected["stderr"].output(),
             run_time=_convert.seconds(ending.run_time),

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from typing_extensions import Self, Unpack
 
-from coppice import _command, _convert, _io, _launch, v1
+from coppice import _command, _convert, _io, _sweep, v1
 from coppice._command import AsyncCommand
 from coppice._files import AsyncFiles
 from coppice._launch import Launch, LaunchRequest
@@ -204,7 +204,7 @@ class AsyncSandbox:
             await _io.finish(self._delete())
 
     async def _delete(self) -> None:
-        await _launch.delete(self._rpc, self.id)
+        await _sweep.delete(self._rpc, self.id)
         self._deleted.add(self.id)
 
     def _note(self, message: v1.Sandbox) -> SandboxInfo:
