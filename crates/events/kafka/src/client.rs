@@ -60,8 +60,12 @@ pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
 
 /// Before another try.
 pub fn report(task: &'static str, error: &Error) {
-    if let Error::TopicNotReady(topic) = error {
-        tracing::info!(task, topic, "waiting for a new Kafka topic");
+    use RDKafkaErrorCode::{LeaderNotAvailable, NotLeaderForPartition};
+    // Both follow the making of a topic, and so every cluster's first start.
+    if let Error::TopicNotReady(_)
+    | Error::Kafka(KafkaError::MetadataFetch(LeaderNotAvailable | NotLeaderForPartition)) = error
+    {
+        tracing::info!(task, "waiting for the Kafka topic's leaders");
     } else {
         metrics::counter!("coppice_kafka_failures_total", "task" => task).increment(1);
         tracing::warn!(task, %error, "events wait for Kafka");

@@ -29,6 +29,7 @@ impl TraceService for Received {
         &self,
         request: Request<ExportTraceServiceRequest>,
     ) -> tonic::Result<Response<ExportTraceServiceResponse>> {
+        assert_eq!(request.metadata().get("token").unwrap(), "secret");
         self.0.lock().extend(request.into_inner().resource_spans);
         Ok(Response::new(ExportTraceServiceResponse::default()))
     }

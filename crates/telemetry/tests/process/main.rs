@@ -36,6 +36,7 @@ async fn in_child(
     }
     let mut child = Command::new(env::current_exe().unwrap());
     child.args(["--exact", thread::current().name().unwrap()]).stdin(Stdio::null());
+    child.env("OTEL_EXPORTER_OTLP_HEADERS", "token=secret");
     let output = child.env(ENDPOINT, endpoint).env("COPPICE_LOG", "").output().await.unwrap();
     let [said, log] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
     assert!(output.status.success() && said.contains("1 passed"), "{said}\n{log}");

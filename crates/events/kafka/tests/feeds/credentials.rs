@@ -1,9 +1,15 @@
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
+
 use coppice_events::Feed;
 use coppice_events_kafka::{Config, KafkaFeed, Mechanism, Sasl, Tls};
 use coppice_test_servers::PASSWORD;
 use futures::future::join_all;
 
 use crate::{
+    PATIENCE,
     broker::{KAFKA, Node, new_topic},
     event, next, watch,
 };
@@ -23,13 +29,23 @@ async fn each_mechanism_gets_in_and_wrong_credentials_do_not() {
 
     let wrong_password = with(Sasl { password: "wrong".into(), ..sasl });
     let unknown_ca = Config { tls: Some(Tls::default()), ..good.clone() };
-    join_all([wrong_password, unknown_ca].map(async |config| {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).init();
+    let logged = || fs::read_to_string(&log).unwrap();
+    let cases = [(wrong_password, "Authentication failed"), (unknown_ca, "verify failed")];
+    join_all(cases.map(async |(config, cause)| {
         let node = Node::start(&config);
         node.log.append(event("b", 1));
         assert!(KafkaFeed::new(&config).unwrap().watch(None).await.is_err());
+        let began = Instant::now();
+        while !logged().contains(cause) {
+            assert!(began.elapsed() < PATIENCE, "{cause} is not in\n{}", logged());
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
         assert_eq!(node.log.backlog(), 1);
     }))
     .await;
+    assert!(!logged().contains(PASSWORD));
     assert!(!format!("{good:?}").contains(PASSWORD));
 }
 
