@@ -1,0 +1,4 @@
+apiVersion: 1
+providers:
+  - name: Coppice
+    options: { path: /etc/coppice/dashboards }
