@@ -14,11 +14,14 @@ use std::{fs, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand, value_parser};
 use coppice_test_servers::root;
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::runtime::Runtime;
 
 use crate::{cluster::Cluster, node::Node, report::Report};
+
+/// With more, a small machine's etcd answers too late.
+const STARTS_AT_ONCE: usize = 4;
 
 /// Measures creates per second through the cluster's services, with simulated nodes
 #[derive(Parser)]
@@ -67,7 +70,8 @@ fn main() -> Result<()> {
 
 fn measure(options: &Options, cluster: &mut Cluster, runtime: &Runtime) -> Result<Report> {
     let starts = (0..options.nodes).map(|number| Node::start(number, cluster));
-    let nodes = runtime.block_on(try_join_all(starts))?;
+    let nodes: Vec<_> =
+        runtime.block_on(stream::iter(starts).buffered(STARTS_AT_ONCE).try_collect())?;
     let alive = || nodes.iter().map(|node| node.running()).sum::<u32>();
     cluster.init()?;
     let events = runtime.block_on(cluster.count_creations())?;
