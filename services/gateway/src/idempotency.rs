@@ -18,7 +18,7 @@ pub struct Keyed {
 
 impl Gateway {
     /// `None` without a key.
-    pub(crate) fn keyed(
+    pub(crate) async fn keyed(
         &self,
         caller: &Caller,
         key: &str,
@@ -26,12 +26,15 @@ impl Gateway {
         arguments: &impl Message,
     ) -> Result<Option<Keyed>> {
         limits::length("idempotency key", key, limits::MAX_IDEMPOTENCY_KEY_BYTES)?;
-        Ok((!key.is_empty()).then(|| {
-            let seed = self.secret(&format!("idempotency/{}/{key}", caller.tenant));
-            let digest = Sha256::new_with_prefix(seed).chain_update(format!("{call}\n"));
-            let digest = digest.chain_update(arguments.encode_to_vec()).finalize();
-            Keyed { seed, digest: digest.to_vec().into() }
-        }))
+        if key.is_empty() {
+            return Ok(None);
+        }
+        let salt = self.state.salt.get_or_try_init(|| self.secret("idempotency-salt")).await?;
+        let seed = Sha256::new_with_prefix(salt).chain_update(format!("{}/{key}", caller.tenant));
+        let seed: [u8; 32] = seed.finalize().into();
+        let digest = Sha256::new_with_prefix(seed).chain_update(format!("{call}\n"));
+        let digest = digest.chain_update(arguments.encode_to_vec()).finalize();
+        Ok(Some(Keyed { seed, digest: digest.to_vec().into() }))
     }
 }
 

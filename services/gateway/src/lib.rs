@@ -36,7 +36,7 @@ use coppice_proto::{
 };
 use coppice_records::{Mirror, Records, keys};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tonic::{Result, service::Routes};
 
@@ -66,7 +66,7 @@ pub struct Config {
 
 struct State {
     config: Config,
-    salt: Vec<u8>,
+    salt: OnceCell<Vec<u8>>,
     keys: Mirror<KeyRecord>,
     /// For reading what the mirrors lack, which anyone can ask for, with or without a key.
     miss_turns: Semaphore,
@@ -82,7 +82,7 @@ impl Gateway {
     pub async fn start(config: Config) -> Result<Self> {
         let records = &config.records;
         let state = State {
-            salt: settings::salt(records).await?,
+            salt: OnceCell::new(),
             keys: records.mirror(&keys::api_keys()).await?,
             miss_turns: Semaphore::new(MISSES_AT_ONCE),
             directory: Directory::new(records.mirror(&keys::sandboxes()).await?),

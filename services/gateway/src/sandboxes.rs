@@ -15,7 +15,7 @@ impl Sandboxes for Gateway {
 
     async fn create(&self, call: Request<CreateRequest>) -> Result<Response<Sandbox>> {
         let (_, call, request) = call.into_parts();
-        self.launch_one(self.batch_order(&call, request, 1)?).await.map(Response::new)
+        self.launch_one(self.batch_order(&call, request, 1).await?).await.map(Response::new)
     }
 
     async fn create_batch(
@@ -23,13 +23,13 @@ impl Sandboxes for Gateway {
         call: Request<CreateBatchRequest>,
     ) -> Result<Response<Self::CreateBatchStream>> {
         let (_, call, CreateBatchRequest { create, count }) = call.into_parts();
-        let order = self.batch_order(&call, create.unwrap_or_default(), count)?;
+        let order = self.batch_order(&call, create.unwrap_or_default(), count).await?;
         self.launch(order).await.map(Response::new)
     }
 
     async fn fork(&self, call: Request<ForkRequest>) -> Result<Response<Self::ForkStream>> {
         let (_, call, request) = call.into_parts();
-        self.launch(self.fork_order(&call, request)?).await.map(Response::new)
+        self.launch(self.fork_order(&call, request).await?).await.map(Response::new)
     }
 
     async fn get(&self, call: Request<SandboxRef>) -> Result<Response<Sandbox>> {

@@ -1,8 +1,7 @@
 //! Values that every gateway must agree on. The first one to need a value makes it.
 
 use coppice_proto::ids;
-use coppice_records::{Guard, Records, Transaction, keys};
-use sha2::{Digest, Sha256};
+use coppice_records::{Guard, Transaction, keys};
 use tonic::Result;
 
 use crate::Gateway;
@@ -10,25 +9,18 @@ use crate::Gateway;
 impl Gateway {
     /// The installation's value of this name, which is `proposal` if it had none.
     pub async fn setting(&self, name: &str, proposal: Vec<u8>) -> Result<Vec<u8>> {
-        agree(self.records(), name, proposal).await
-    }
-
-    /// A secret that is the same on every gateway, and differs for each purpose.
-    pub fn secret(&self, purpose: &str) -> [u8; 32] {
-        Sha256::new_with_prefix(purpose).chain_update(&self.state.salt).finalize().into()
-    }
-}
-
-pub async fn salt(records: &Records) -> Result<Vec<u8>> {
-    agree(records, "id-salt", ids::secret().into_bytes()).await
-}
-
-async fn agree(records: &Records, name: &str, proposal: Vec<u8>) -> Result<Vec<u8>> {
-    let key = keys::setting(name);
-    loop {
-        if let Some(stored) = records.get(&key).await? {
-            return Ok(stored.value);
+        let key = keys::setting(name);
+        loop {
+            if let Some(stored) = self.records().get(&key).await? {
+                return Ok(stored.value);
+            }
+            let first = Transaction::new().when(Guard::at(&key, None));
+            self.records().commit(first.put(&key, &proposal)).await?;
         }
-        records.commit(Transaction::new().when(Guard::at(&key, None)).put(&key, &proposal)).await?;
+    }
+
+    /// The installation's random secret of this name.
+    pub async fn secret(&self, name: &str) -> Result<Vec<u8>> {
+        self.setting(name, ids::secret().into_bytes()).await
     }
 }

@@ -20,6 +20,8 @@ const DEFAULT_RESOURCES: Resources = Resources { cpus: 1, memory_mib: 512, disk_
 impl Gateway {
     #[tracing::instrument(target = "phase", name = "resolve", skip_all)]
     pub(crate) async fn resolve(&self, caller: &Caller, name: &str) -> Result<SnapshotRecord> {
+        // A name, a colon and a tag.
+        limits::length("template", name, 2 * limits::MAX_NAME_BYTES + 1)?;
         Ok(self.catalog().resolve(query(caller, name)).await?.into_inner())
     }
 
@@ -61,7 +63,7 @@ impl Snapshots for Gateway {
         let (limit, (caller, request)) = (WaitLimit::of(call.extensions()), Caller::with(call)?);
         limits::template_name(&request.name)?;
         limits::labels(&request.labels)?;
-        let keyed = self.keyed(&caller, &request.idempotency_key, "snapshot", &request)?;
+        let keyed = self.keyed(&caller, &request.idempotency_key, "snapshot", &request).await?;
         let snapshot_id = keyed.as_ref().map_or_else(ids::snapshot, |it| it.snapshot_id());
         if let Some(keyed) = &keyed
             && let Some(earlier) = self.records().get(&keys::snapshot(&snapshot_id)).await?

@@ -40,9 +40,14 @@ pub struct Front {
 }
 
 impl Front {
-    pub fn new(gateway: Gateway, domain: String, advertised_domain: &str) -> Self {
+    pub fn new(
+        gateway: Gateway,
+        domain: String,
+        advertised_domain: &str,
+        upload_key: &[u8],
+    ) -> Self {
         Self {
-            control: control::router(gateway.clone(), advertised_domain),
+            control: control::router(gateway.clone(), advertised_domain, upload_key),
             envd: envd::router(),
             proxy: Proxy::new(gateway.clone()),
             gateway,

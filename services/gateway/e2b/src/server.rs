@@ -50,6 +50,8 @@ pub enum BindError {
     Listen(SocketAddr, io::Error),
     #[error(transparent)]
     Tls(#[from] TlsError),
+    #[error("cannot read the key for upload URLs from the records: {}", .0.message())]
+    Records(#[from] tonic::Status),
 }
 
 pub struct Server {
@@ -77,7 +79,8 @@ impl Server {
         })
         .await?;
         let domain = config.e2b_domain.advertised(secure_address.port());
-        let front = Arc::new(Front::new(gateway, config.e2b_domain.name, &domain));
+        let upload_key = gateway.secret("e2b-upload-key").await?;
+        let front = Arc::new(Front::new(gateway, config.e2b_domain.name, &domain, &upload_key));
         let url = format!("http://{}", dialable(plain_address));
         Ok(Self { plain, secure, acceptor, front, url, domain, local_ca })
     }

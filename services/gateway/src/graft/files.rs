@@ -144,3 +144,48 @@ impl Directory {
         tar.into_inner().map(Bytes::from)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use http_body_util::{BodyExt, Full};
+    use parking_lot::Mutex;
+    use tonic::body::Body;
+
+    use super::*;
+    use crate::graft::SpoolBudget;
+
+    #[tokio::test]
+    async fn a_reply_that_claims_to_be_a_file_is_unpacked_apart_and_only_its_name_is_kept() {
+        let heard = Arc::new(Mutex::new(Vec::new()));
+        let calls = heard.clone();
+        let child = tower::service_fn(move |request: http::Request<Body>| {
+            let calls = calls.clone();
+            async move {
+                let method = request.uri().path().rsplit('/').next().unwrap().to_owned();
+                let sent = request.into_body().collect().await?.to_bytes();
+                let words = sent.split(|byte| !byte.is_ascii_graphic());
+                // A field's length can look like a letter, so each path is taken from its slash on.
+                let words = words.map(|word| String::from_utf8_lossy(word).into_owned());
+                let paths = words.filter_map(|word| Some(word[word.find("/work")?..].to_owned()));
+                calls.lock().push([method].into_iter().chain(paths).collect::<Vec<_>>().join(" "));
+                let empty_message = Full::new(Bytes::from_static(&[0; 5]));
+                let ok = http::HeaderMap::from_iter([(tonic::Status::GRPC_STATUS, 0.into())]);
+                let body = Body::new(empty_message.with_trailers(ready(Some(Ok(ok)))));
+                Result::<_>::Ok(http::Response::new(body))
+            }
+        });
+        let mut spool = Spool::new(&SpoolBudget::default()).await.unwrap();
+        spool.append("any names at all".into()).await.unwrap();
+        let archive = Archive { bytes: 0..spool.len(), directory: None };
+        let mut files = Files::new(Link::new(child), "child");
+        files.replace("/work/answer", Some(&archive), &spool).await.unwrap();
+
+        let heard = heard.lock();
+        let staging = heard[1].strip_prefix("WriteArchive ").unwrap();
+        assert!(staging.starts_with("/work/.graft-"), "{staging}");
+        let rest = [format!("Move {staging}/answer /work/answer"), format!("Remove {staging}")];
+        assert_eq!((heard[0].as_str(), &heard[2..]), ("Remove /work/answer", &rest[..]));
+    }
+}

@@ -85,5 +85,9 @@ impl Gateway {
 async fn in_time(work: impl Future<Output = Result<()>>) -> Result<()> {
     let minutes = TIME_LIMIT.as_secs() / 60;
     let late = |_| Reason::GuestUnresponsive.error(format!("a graft took over {minutes} minutes"));
-    timeout(TIME_LIMIT, work).await.map_err(late)?
+    // The caller's arguments were checked before, so what is invalid now came from a guest.
+    timeout(TIME_LIMIT, work).await.map_err(late)?.map_err(|error| match Reason::of(&error) {
+        Some(Reason::InvalidArgument) => Reason::GuestRefused.error(error.message()),
+        _ => error,
+    })
 }

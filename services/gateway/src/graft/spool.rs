@@ -47,7 +47,7 @@ impl Spool {
         let used = self.budget.0.fetch_add(added, Relaxed) + added;
         if self.len > MAX_GRAFT_BYTES {
             let message = format!("a graft has at most {} GiB", MAX_GRAFT_BYTES >> 30);
-            return Err(Reason::InvalidArgument.error(message));
+            return Err(Reason::GuestRefused.error(message));
         }
         if used > BUDGET_BYTES {
             return Err(Reason::NoCapacity.error("the gateway holds too many other grafts"));

@@ -37,7 +37,7 @@ pub enum Origin {
 
 impl Gateway {
     /// A create is a batch of one.
-    pub(crate) fn batch_order(
+    pub(crate) async fn batch_order(
         &self,
         call: &Extensions,
         mut request: CreateRequest,
@@ -57,7 +57,7 @@ impl Gateway {
         let (key, resources) = (request.idempotency_key.clone(), request.resources);
         let arguments = CreateBatchRequest { create: Some(request), count };
         Ok(Order {
-            keyed: self.keyed(&caller, &key, "create", &arguments)?,
+            keyed: self.keyed(&caller, &key, "create", &arguments).await?,
             caller,
             limit: WaitLimit::of(call),
             origin,
@@ -69,11 +69,15 @@ impl Gateway {
         })
     }
 
-    pub(crate) fn fork_order(&self, call: &Extensions, mut request: ForkRequest) -> Result<Order> {
+    pub(crate) async fn fork_order(
+        &self,
+        call: &Extensions,
+        mut request: ForkRequest,
+    ) -> Result<Order> {
         let caller = Caller::of(call)?;
         limits::count("fork", request.count, limits::MAX_FORK)?;
         let options = take_options(&mut request.options)?;
-        let keyed = self.keyed(&caller, &request.idempotency_key, "fork", &request)?;
+        let keyed = self.keyed(&caller, &request.idempotency_key, "fork", &request).await?;
         let origin = match request.source {
             Some(fork_request::Source::SandboxId(id)) => Origin::Sandbox(id),
             Some(fork_request::Source::Snapshot(name)) => Origin::Named(name),

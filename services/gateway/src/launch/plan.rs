@@ -3,7 +3,7 @@
 use coppice_proto::{Reason, internal::UnfinishedCallRecord, v1::Sandbox};
 use coppice_records::keys;
 use tokio::sync::{Mutex, oneshot};
-use tonic::Result;
+use tonic::{Result, Status};
 
 use super::{
     Order, Outbox, Source,
@@ -27,9 +27,11 @@ pub struct Roll {
 
 struct Plan {
     roll: Roll,
-    /// `None` if every child is finished.
+    /// `None` if no child is left to make.
     makings: Option<(Source, Option<Scion>)>,
     unfinished: Option<Unfinished>,
+    /// A repeat could still have work to do, whatever becomes of the missing children.
+    in_doubt: bool,
 }
 
 impl Gateway {
@@ -40,13 +42,12 @@ impl Gateway {
         outbox: Outbox,
     ) {
         let (ids, attempt) = (order.child_ids(), self.state.attempts.begin());
-        let Plan { roll, makings, mut unfinished } =
+        let Plan { roll, makings, mut unfinished, in_doubt } =
             match self.plan(&order, &ids, &attempt, &outbox).await {
                 Ok(plan) => plan,
                 Err(error) => return drop(accepted.send(Err(error))),
             };
-        // A child whose node is out of reach may yet turn out to lack its graft.
-        let mut complete = roll.finished.iter().all(|(_, child)| !is_in_doubt(child));
+        let mut complete = !in_doubt;
         let mut source_id = order.keyed.as_ref().map(|keyed| keyed.fork_point_id());
         if let Some((source, scion)) = makings {
             source_id = Some(source.id().into());
@@ -74,14 +75,31 @@ impl Gateway {
         outbox: &Outbox,
     ) -> Result<Plan> {
         for _ in 0..TRIES {
-            let Some((roll, earlier)) = self.call_roll(order, ids).await? else { continue };
+            let Some((mut roll, earlier)) = self.call_roll(order, ids).await? else { continue };
+            // A child whose node is out of reach may yet turn out to lack its graft.
+            let in_doubt = roll.finished.iter().any(|(_, child)| is_in_doubt(child));
             if roll.missing.is_empty() && roll.ungrafted.is_empty() {
                 metrics::counter!("coppice_gateway_repeats_total").increment(1);
-                return Ok(Plan { roll, makings: None, unfinished: earlier });
+                return Ok(Plan { roll, makings: None, unfinished: earlier, in_doubt });
             }
-            let (source, scion) = self.makings(order, &roll, earlier.as_ref(), outbox).await?;
+            let (source, scion) = match self.makings(order, &roll, earlier.as_ref(), outbox).await {
+                Ok(makings) => makings,
+                // The children that exist are the caller's, even if no more can ever be made.
+                Err(error) if !roll.finished.is_empty() && !is_retryable(&error) => {
+                    let rest =
+                        roll.ungrafted.drain(..).map(|it| it.0).chain(roll.missing.drain(..));
+                    roll.finished.extend(rest.map(|index| (index, Err(error.clone()))));
+                    return Ok(Plan { roll, makings: None, unfinished: None, in_doubt: true });
+                }
+                Err(error) => return Err(error),
+            };
             let Some(keyed) = order.key_to_record() else {
-                return Ok(Plan { roll, makings: Some((source, scion)), unfinished: None });
+                return Ok(Plan {
+                    roll,
+                    makings: Some((source, scion)),
+                    unfinished: None,
+                    in_doubt,
+                });
             };
             let mut record = UnfinishedCallRecord {
                 id: keyed.call_id(),
@@ -99,7 +117,7 @@ impl Gateway {
             }
             let unfinished = self.record_unfinished(earlier.as_ref(), record, &missing).await?;
             if unfinished.is_some() {
-                return Ok(Plan { roll, makings: Some((source, scion)), unfinished });
+                return Ok(Plan { roll, makings: Some((source, scion)), unfinished, in_doubt });
             }
         }
         Err(superseded())
@@ -194,6 +212,10 @@ impl Outbox {
             () = self.abandoned() => Err(Reason::Unavailable.error("the caller hung up")),
         }
     }
+}
+
+fn is_retryable(error: &Status) -> bool {
+    Reason::of(error).is_some_and(Reason::is_retryable)
 }
 
 fn is_in_doubt(child: &Result<Sandbox>) -> bool {

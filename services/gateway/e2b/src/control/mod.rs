@@ -29,8 +29,8 @@ pub struct Plane {
     signer: templates::Signer,
 }
 
-pub fn router(gateway: Gateway, domain: &str) -> Router {
-    let signer = templates::Signer::new(&gateway);
+pub fn router(gateway: Gateway, domain: &str, upload_key: &[u8]) -> Router {
+    let signer = templates::Signer::new(upload_key);
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/sandboxes", post(create::create_v1).get(list::running))

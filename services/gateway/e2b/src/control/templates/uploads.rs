@@ -7,7 +7,7 @@ use axum::{
     extract::{Request, State},
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use coppice_gateway::{Caller, Gateway};
+use coppice_gateway::Caller;
 use coppice_proto::{
     CHUNK_BYTES, time,
     v1::{UploadRef, UploadRequest, templates_client::TemplatesClient},
@@ -41,8 +41,8 @@ pub struct Scheme(pub &'static str);
 pub struct Signer(hmac::Key);
 
 impl Signer {
-    pub fn new(gateway: &Gateway) -> Self {
-        Self(hmac::Key::new(hmac::HMAC_SHA256, &gateway.secret("e2b-upload-urls")))
+    pub fn new(key: &[u8]) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, key))
     }
 
     fn sign(&self, tenant: &str, hash: &str, expires: i64) -> String {
