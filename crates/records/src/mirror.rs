@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
-use tonic::Result;
+use tonic::{Result, Status};
 
 use crate::{
     Key, Revision, Stored,
@@ -41,6 +41,8 @@ struct Follower<T> {
 
 struct Replica<T> {
     records: RwLock<BTreeMap<String, Arc<Stored<T>>>>,
+    /// Why each record that cannot be decoded is missing from `records`.
+    damaged: RwLock<BTreeMap<String, Status>>,
     revision: watch::Sender<Revision>,
     /// Sent to under the write lock, so that a subscription can start from a known state.
     changes: broadcast::Sender<Change<T>>,
@@ -63,6 +65,7 @@ impl<T: Message + Default + 'static> Mirror<T> {
         let mut updates = store.watch(prefix).await?;
         let replica = Arc::new(Replica {
             records: RwLock::default(),
+            damaged: RwLock::default(),
             revision: watch::Sender::new(0),
             changes: broadcast::Sender::new(BACKLOG),
         });
@@ -100,12 +103,13 @@ impl<T> Mirror<T> {
         Changes { mirror: self.clone(), receiver: None }
     }
 
-    /// Returns once the mirror has every commit that was made before this call.
+    /// Returns once the mirror has every commit that was made before this call. While it lacks a
+    /// record that is damaged, this is `DATA_LOST`, so that nobody takes that one for absent.
     pub async fn caught_up(&self) -> Result<()> {
         let reached = async {
             let horizon = self.horizon().await?;
             let _ = self.0.replica.revision.subscribe().wait_for(|&at| at >= horizon).await;
-            Ok(())
+            self.0.replica.damaged.read().values().next().cloned().map_or(Ok(()), Err)
         };
         let late = |_| Reason::Unavailable.error("the record store is slow to send its changes");
         timeout(CATCH_UP_WITHIN, reached).await.map_err(late)?
@@ -128,9 +132,17 @@ impl<T> Mirror<T> {
 impl<T: Message + Default> Replica<T> {
     fn apply(&self, update: Update) {
         let mut entries = Vec::with_capacity(update.entries.len());
+        let mut damaged = self.damaged.write();
+        if update.complete {
+            damaged.clear();
+        }
         for (key, entry) in update.entries {
+            damaged.remove(&key);
             let decoded = entry.map(|entry| decode(&key, &entry)).transpose();
-            let decoded = decoded.inspect_err(|error| tracing::error!("{}", error.message()));
+            if let Err(error) = &decoded {
+                tracing::error!("{}", error.message());
+                damaged.insert(key.clone(), error.clone());
+            }
             entries.push((key, decoded.ok().flatten().map(Arc::new)));
         }
         let mut records = self.records.write();

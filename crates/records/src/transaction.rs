@@ -95,7 +95,8 @@ impl Transaction {
         &self.writes
     }
 
-    pub(crate) fn write(mut self, key: &str, write: Write) -> Self {
+    /// Beneath the types of keys, as a store sees it.
+    pub fn write(mut self, key: &str, write: Write) -> Self {
         self.writes.insert(key.into(), write);
         self
     }

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use coppice_proto::{Reason, internal::NameRecord};
 use coppice_records::{
     Change, Changes, Guard, Key, MAX_BYTES, MAX_OPERATIONS, Records, Stored, Transaction, View,
-    keys,
+    keys, store::Write,
 };
 use futures::future::join_all;
 
@@ -21,6 +21,7 @@ macro_rules! suite {
             a_transaction_may_be_as_large_as_the_limits_and_no_larger,
             a_mirror_follows_its_prefix_and_tells_each_change,
             a_subscriber_that_falls_behind_starts_over,
+            a_damaged_record_is_never_taken_for_absent,
             a_session_takes_its_keys_with_it
         );
     };
@@ -171,6 +172,19 @@ pub async fn a_subscriber_that_falls_behind_starts_over(records: &Records) {
     assert!(matches!(changes.next().await, Change::StartOver(all) if all.len() == 4200));
     records.commit(put("next", "1")).await.unwrap();
     assert_eq!(told(&mut changes).await, "next: none -> 1");
+}
+
+pub async fn a_damaged_record_is_never_taken_for_absent(records: &Records) {
+    let mirror = records.mirror(&key("")).await.unwrap();
+    let rubbish = Write::Put(vec![0xff], None);
+    records.commit(Transaction::new().write(key("x").as_str(), rubbish)).await.unwrap();
+    for error in [mirror.caught_up().await.unwrap_err(), records.get(&key("x")).await.unwrap_err()]
+    {
+        assert_eq!(Reason::of(&error), Some(Reason::DataLost));
+        assert!(error.message().contains("names/a/x"));
+    }
+    records.commit(put("x", "mended")).await.unwrap();
+    mirror.caught_up().await.unwrap();
 }
 
 pub async fn a_session_takes_its_keys_with_it(records: &Records) {

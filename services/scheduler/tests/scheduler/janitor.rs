@@ -60,14 +60,20 @@ async fn sandboxes_that_no_node_looks_after_are_settled_when_they_are_due() {
 }
 
 #[tokio::test]
-async fn expired_fork_points_go_and_take_their_booted_copies_along() {
+async fn expired_fork_points_stray_copies_and_abandoned_uploads_are_removed() {
     let world = World::new().await;
     let _scheduler = world.scheduler("s").await;
     let expiring = |in_ms| Some(ForkPoint { expires_at: after(in_ms), parent: None });
     world.snapshot("uploading", "", |it| it.pending = true).await;
-    world.snapshot("held", "", |it| it.fork_point = expiring(3_600_000)).await;
+    world.snapshot("held", "", |it| it.fork_point = expiring(86_400_000)).await;
     world.snapshot("held-copy", "", |it| it.booted_from = "held".into()).await;
     world.snapshot("stale", "", |it| it.fork_point = expiring(200)).await;
     world.snapshot("stale-copy", "", |it| it.booted_from = "stale".into()).await;
     world.until_left("held held-copy uploading").await;
+
+    // Their node never registered, and is given up on after an hour.
+    tokio::time::pause();
+    tokio::time::advance(Duration::from_secs(3601)).await;
+    tokio::time::resume();
+    world.until_left("held").await;
 }
