@@ -16,6 +16,7 @@ use crate::Scratch;
 
 const PATIENCE: Duration = Duration::from_secs(180);
 const SHOWN_LINES: usize = 25;
+const ETCD_CHATTER: &str = r#"{"level":"info","ts""#;
 
 /// A server's process, directory and log. Each of the three servers dereferences to one.
 pub struct Daemon {
@@ -120,7 +121,8 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         if thread::panicking() {
             let log = self.log();
-            let lines: Vec<_> = log.lines().collect();
+            let lines: Vec<_> =
+                log.lines().filter(|line| !line.starts_with(ETCD_CHATTER)).collect();
             let shown = &lines[lines.len().saturating_sub(SHOWN_LINES)..];
             eprintln!("---- {}'s log ----\n{}", self.name, shown.join("\n"));
         }

@@ -76,6 +76,10 @@ impl Kafka {
         self.address.to_string()
     }
 
+    pub fn is_secure(&self) -> bool {
+        self.tls.is_some()
+    }
+
     pub fn tls(&self) -> &Tls {
         self.tls.as_ref().expect("this Kafka is not secure")
     }

@@ -2,10 +2,15 @@
 
 use std::fs;
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
 use super::{Cluster, Party};
 
 impl Cluster {
-    /// Sends SIGKILL.
+    /// Sends SIGKILL. A node's VMs go on.
     pub fn kill(&mut self, party: Party) {
         self.daemon_mut(party).kill();
     }
@@ -34,9 +39,18 @@ impl Cluster {
         self.start_again(service);
     }
 
-    /// Kills it and takes its disk away. A node that starts again is a new node.
-    pub fn wipe(&mut self, party: Party) {
+    /// Kills all its processes, as a loss of power does.
+    pub fn crash(&mut self, party: Party) {
+        let processes = self.footprint(party).processes;
         self.kill(party);
+        for process in processes.iter().filter(|process| process.is_running()) {
+            let _ = kill(Pid::from_raw(process.pid as i32), Signal::SIGKILL);
+        }
+    }
+
+    /// Crashes it and takes its disk away. A node that starts again is a new node.
+    pub fn wipe(&mut self, party: Party) {
+        self.crash(party);
         // Moved and not removed, since its children may still be writing there.
         let directory = self.daemon(party).directory();
         let lost = directory.join(format!("lost-{:08x}", rand::random::<u32>()));

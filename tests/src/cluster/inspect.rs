@@ -16,17 +16,19 @@ impl Cluster {
     /// The id under which a service last started.
     pub fn id(&self, service: Party) -> String {
         let log = self.daemon(service).log();
-        let rest = log.split_once(": ready id=").expect("the service is not ready").1;
+        let ready = format!("coppice-{}: ready id=", service.role());
+        let rest = log.split_once(&ready).expect("the service is not ready").1;
         rest.split_whitespace().next().expect("an id").into()
     }
 
     /// The scheduler that leads, once one does.
     pub fn leader(&self) -> Party {
+        let leads =
+            |it| self.scrape(it).is_ok_and(|page| page.contains("\ncoppice_scheduler_leader 1"));
         let began = Instant::now();
         loop {
-            let record = self.etcdctl(&["get", "--prefix", "coppice/services/leader"]);
             let mut schedulers = [1, 2].map(Party::Scheduler).into_iter();
-            if let Some(leader) = schedulers.find(|it| record.contains(&it.address().to_string())) {
+            if let Some(leader) = schedulers.find(|it| leads(*it)) {
                 return leader;
             }
             assert!(began.elapsed() < PATIENCE, "no scheduler leads");
@@ -41,15 +43,17 @@ impl Cluster {
         nodes.find(|&node| self.id(node) == id).unwrap_or_else(|| panic!("no node is {id:?}"))
     }
 
-    /// What a running node holds on the host now.
-    pub fn footprint(&self, node: Party) -> Footprint {
-        let daemon = self.daemon(node);
+    /// What a running party holds on the host now.
+    pub fn footprint(&self, party: Party) -> Footprint {
+        let daemon = self.daemon(party);
         Footprint::of(daemon.pid(), &daemon.directory().join("data"))
     }
 
-    /// The keys of the objects in the bucket.
-    pub fn bucket(&self) -> Vec<String> {
-        self.network.machine(Party::S3).inside(|| self.s3.keys())
+    /// The keys of the objects in the bucket, but for the marker that says whose it is.
+    pub fn layers(&self) -> Vec<String> {
+        let mut keys = self.network.machine(Party::S3).inside(|| self.s3.keys());
+        keys.retain(|key| !key.ends_with("coppice-store"));
+        keys
     }
 
     pub fn etcdctl(&self, arguments: &[&str]) -> String {
@@ -58,9 +62,13 @@ impl Cluster {
 
     /// A service's page for Prometheus.
     pub fn metrics(&self, service: Party) -> String {
+        self.scrape(service).expect("reading metrics")
+    }
+
+    fn scrape(&self, service: Party) -> Result<String, String> {
         let url = format!("http://{}:{METRICS_PORT}/metrics", service.ip());
         let mut curl = Command::new("curl");
         curl.args(["-fsS", "--noproxy", "*", "--max-time", "60", &url]);
-        self.switch().inside(|| output(&mut curl)).expect("reading metrics")
+        self.switch().inside(|| output(&mut curl))
     }
 }

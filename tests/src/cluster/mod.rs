@@ -1,4 +1,4 @@
-//! A whole cluster on this machine: real etcd, Kafka and S3 servers with TLS and logins, and
+//! A whole cluster on this machine: real etcd, Kafka and S3 servers, and
 //! Coppice's own programs, each in a network namespace of its own.
 //!
 //! ```no_run
@@ -23,7 +23,10 @@ mod services;
 use std::{collections::BTreeMap, path::PathBuf};
 
 use coppice_client::{Client, ClientEnv};
-use coppice_test_servers::{Daemon, Etcd, Kafka, S3, Scratch, Security::Secure};
+use coppice_test_servers::{
+    Daemon, Etcd, Kafka, S3, Scratch,
+    Security::{self, Plain, Secure},
+};
 pub use door::Door;
 use network::Network;
 pub use network::{Namespace, SWITCH};
@@ -56,7 +59,12 @@ impl Cluster {
 
     /// `settings` are such as `("node.max_sandboxes", "3")`.
     pub fn start_with(settings: &[(&str, &str)]) -> Self {
-        Self::start_from(Some(&Seed::get()), settings)
+        Self::start_from(Some(&Seed::get()), Plain, settings)
+    }
+
+    /// Only this one's Kafka wants TLS and a login, which cost the JVM seconds.
+    pub fn with_secure_kafka() -> Self {
+        Self::start_from(Some(&Seed::get()), Secure, &[])
     }
 
     /// Small pools, so that both their hits and their misses are tested.
@@ -70,14 +78,14 @@ impl Cluster {
         self
     }
 
-    fn start_from(seed: Option<&Seed>, settings: &[(&str, &str)]) -> Self {
+    fn start_from(seed: Option<&Seed>, kafka: Security, settings: &[(&str, &str)]) -> Self {
         use Party as P;
         let network = Network::new();
         let data = |server| seed.map(|seed| seed.data_of(server));
         let on = |party| network.machine(party);
         let etcd = on(P::Etcd).inside(|| Etcd::start_on(P::Etcd.ip(), Secure, data(P::Etcd)));
         let s3 = on(P::S3).inside(|| S3::start_on(P::S3.ip(), Secure, data(P::S3)));
-        let kafka = on(P::Kafka).inside(|| Kafka::start_on(P::Kafka.ip(), Secure));
+        let kafka = on(P::Kafka).inside(|| Kafka::start_on(P::Kafka.ip(), kafka));
 
         let gateways = P::GATEWAYS.map(|gateway| on(gateway).clone());
         let doors = [(); 3].map(|()| Door::open(gateways.to_vec(), None));

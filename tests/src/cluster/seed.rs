@@ -8,7 +8,7 @@ use std::{
     process::Command,
 };
 
-use coppice_test_servers::{chosen_path, output};
+use coppice_test_servers::{Security, chosen_path, output};
 
 use super::{Cluster, Party};
 use crate::paths;
@@ -42,7 +42,7 @@ impl Seed {
     fn grow(&self) {
         let _ = fs::remove_dir_all(&self.0);
         fs::create_dir(&self.0).expect("making the seed's directory");
-        let mut cluster = Cluster::start_from(None, &[]);
+        let mut cluster = Cluster::start_from(None, Security::Plain, &[]);
         // Stopping ends the registrations, which a copy would otherwise wait out.
         Party::services().rev().for_each(|service| cluster.stop(service));
         for server in [Party::Etcd, Party::S3] {

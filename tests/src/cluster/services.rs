@@ -29,6 +29,14 @@ impl Cluster {
         Self::issue_certificates(&self.certificates());
         let (etcd, kafka, s3) = (&self.etcd, &self.kafka, &self.s3);
         let [api, e2b, e2b_tls] = self.doors.each_ref().map(|door| door.address);
+        let kafka_login = match kafka.is_secure() {
+            true => format!(
+                r#"tls.ca = {:?}
+                sasl = {{ mechanism = "SCRAM-SHA-256", user = "{USER}", password = "{PASSWORD}" }}"#,
+                kafka.tls().ca
+            ),
+            false => String::new(),
+        };
         let settings = format!(
             r#"
             [cluster]
@@ -45,8 +53,7 @@ impl Cluster {
             [kafka]
             brokers = ["{broker}"]
             partitions = 3
-            tls.ca = {kafka_ca:?}
-            sasl = {{ mechanism = "SCRAM-SHA-256", user = "{USER}", password = "{PASSWORD}" }}
+            {kafka_login}
 
             [s3]
             endpoint = "{s3_url}"
@@ -79,7 +86,6 @@ impl Cluster {
             etcd_certificate = etcd.tls().client_certificate,
             etcd_key = etcd.tls().client_key,
             broker = kafka.address(),
-            kafka_ca = kafka.tls().ca,
             s3_url = s3.url(),
             bucket = S3::BUCKET,
             s3_ca = s3.tls().ca,

@@ -44,7 +44,7 @@ impl Histories {
 
 #[tokio::test]
 async fn a_consumer_can_order_all_events_and_misses_none_from_a_kafka_outage() {
-    let mut cluster = Cluster::start();
+    let mut cluster = Cluster::with_secure_kafka();
     let client = cluster.client().await;
     let mut watch = client.watch(<_>::default()).await.unwrap();
     let traveller = client.create("base").await.unwrap();

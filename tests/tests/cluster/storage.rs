@@ -6,7 +6,7 @@ use coppice_tests::{Cluster, Memory, Party, SandboxExt, eventually};
 use tokio::time::timeout;
 
 #[tokio::test]
-async fn reads_wait_for_s3_and_snapshotd_and_deleting_everything_empties_the_bucket() {
+async fn reads_wait_for_s3_and_snapshotd_and_deleting_everything_empties_the_layers() {
     let mut cluster = Cluster::start();
     let client = cluster.client().await;
     let sandbox = client.create("base").await.unwrap();
@@ -30,13 +30,13 @@ async fn reads_wait_for_s3_and_snapshotd_and_deleting_everything_empties_the_buc
     }
 
     // Neither the oldest nor the newest goes first, and what is left stays whole.
-    let (node, stored) = (cluster.node_of(&sandbox).await, cluster.bucket().len());
+    let (node, stored) = (cluster.node_of(&sandbox).await, cluster.layers().len());
     sandbox.pause().await.unwrap();
     sandbox.delete().await.unwrap();
     for gone in [&snapshots[2], "base", &snapshots[0]] {
         client.delete_snapshot(gone).await.unwrap();
     }
-    eventually("some layers are collected", async || cluster.bucket().len() < stored).await;
+    eventually("some layers are collected", async || cluster.layers().len() < stored).await;
     cluster.wipe(node);
     let survivor = client.create(&snapshots[1]).await.unwrap();
     assert_eq!(memory.add(&survivor, "four").await, "one two four");
@@ -47,5 +47,5 @@ async fn reads_wait_for_s3_and_snapshotd_and_deleting_everything_empties_the_buc
     for sandbox in client.list().await.unwrap() {
         client.sandbox(sandbox.id).delete().await.unwrap();
     }
-    eventually("the bucket is empty", async || cluster.bucket().is_empty()).await;
+    eventually("the bucket holds no layers", async || cluster.layers().is_empty()).await;
 }
