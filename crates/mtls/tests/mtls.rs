@@ -5,6 +5,7 @@ use std::{
     future::pending,
     os::unix::fs::PermissionsExt,
     path::Path,
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -15,8 +16,13 @@ use coppice_proto::{
 };
 use futures::future::join_all;
 use http::Response;
+use nix::sched::{CloneFlags, unshare};
 use tempfile::TempDir;
-use tokio::{net::TcpListener, sync::oneshot, time::sleep};
+use tokio::{
+    net::TcpListener,
+    sync::oneshot,
+    time::{sleep, timeout},
+};
 use tonic::{
     Status,
     body::Body,
@@ -229,6 +235,26 @@ async fn an_unsent_call_is_unavailable_and_a_broken_one_has_no_reason() {
 
     let listener = TcpListener::bind(&address).await.unwrap();
     tokio::spawn(identity(&own, Role::Scheduler).serve(listener, answers(), pending::<()>()));
+    assert_eq!(outcome(&link).await, SERVED);
+}
+
+/// Needs root, for a network namespace that only this test's thread is in.
+#[tokio::test]
+async fn a_partition_breaks_calls_long_before_pings_would() {
+    unshare(CloneFlags::CLONE_NEWNET).unwrap();
+    let set_network = |state| {
+        assert!(Command::new("ip").args(["link", "set", "lo", state]).status().unwrap().success());
+    };
+    set_network("up");
+    let own = certificates();
+    let link = gateway_link(&own, &serve(identity(&own, Role::Scheduler)).await);
+    assert_eq!(outcome(&link).await, SERVED);
+
+    set_network("down");
+    let broken = timeout(Duration::from_secs(20), join_all((0..100).map(|_| outcome(&link)))).await;
+    assert_eq!(broken.unwrap(), [None; 100]);
+    assert_eq!(outcome(&link).await, Some(Reason::Unavailable));
+    set_network("up");
     assert_eq!(outcome(&link).await, SERVED);
 }
 

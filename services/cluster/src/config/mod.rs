@@ -143,7 +143,7 @@ impl Config {
                     "a sequence" => r#"a list, like ["a", "b"]"#,
                     "u16" | "u32" | "u64" | "usize" => "a whole number, in range",
                     "f64" => "a number",
-                    table if table.starts_with("struct ") => "a table",
+                    table if table == "map" || table.starts_with("struct ") => "a table",
                     other => other,
                 };
                 anyhow!("{source}: `{key}` must be {expected}")
