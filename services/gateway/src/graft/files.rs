@@ -151,6 +151,7 @@ mod tests {
 
     use http_body_util::{BodyExt, Full};
     use parking_lot::Mutex;
+    use prost::Message;
     use tonic::body::Body;
 
     use super::*;
@@ -165,11 +166,12 @@ mod tests {
             async move {
                 let method = request.uri().path().rsplit('/').next().unwrap().to_owned();
                 let sent = request.into_body().collect().await?.to_bytes();
-                let words = sent.split(|byte| !byte.is_ascii_graphic());
-                // A field's length can look like a letter, so each path is taken from its slash on.
-                let words = words.map(|word| String::from_utf8_lossy(word).into_owned());
-                let paths = words.filter_map(|word| Some(word[word.find("/work")?..].to_owned()));
-                calls.lock().push([method].into_iter().chain(paths).collect::<Vec<_>>().join(" "));
+                // Each request has this shape, in which a move's `user` is its destination.
+                let length = u32::from_be_bytes(sent[1..5].try_into().unwrap()) as usize;
+                let first = PathRequest::decode(&sent[5..5 + length]).unwrap();
+                let destination = if method == "Move" { first.user.as_str() } else { "" };
+                let call = format!("{method} {} {destination}", first.path);
+                calls.lock().push(call.trim_end().to_owned());
                 let empty_message = Full::new(Bytes::from_static(&[0; 5]));
                 let ok = http::HeaderMap::from_iter([(tonic::Status::GRPC_STATUS, 0.into())]);
                 let body = Body::new(empty_message.with_trailers(ready(Some(Ok(ok)))));
