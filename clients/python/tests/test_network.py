@@ -109,7 +109,7 @@ def test_what_was_made_for_a_caller_who_never_heard_of_it_is_deleted(server, cli
     labels = {"test": "unheard"}
 
     async def run(proxy):
-        remote = server.client(proxy.url, coppice.AsyncClient)
+        remote = server.client(proxy.url, coppice.AsyncClient, retry_for=3)
         parent = await remote.sandbox(sandbox.id)
         proxy.deaf = True
         calls = asyncio.gather(
