@@ -8,7 +8,7 @@ use coppice_events::Log;
 use coppice_mtls::Identity;
 use coppice_peers::Peers;
 use coppice_proto::{
-    Link, OrInternal, Role,
+    Link, OrInternal, Reason, Role,
     internal::{
         LaunchRequest, NodeImportRequest, NodeStatus, Registration, SnapshotRecord, Usage,
         catalog_client::CatalogClient, scheduler_client::SchedulerClient,
@@ -34,6 +34,7 @@ use crate::{cluster::Cluster, rpc, sandbox};
 /// More than a real node's, so that the cluster is never full.
 const SEATS: u32 = 100_000;
 const LARGEST: Resources = Resources { cpus: 32, memory_mib: 1 << 18, disk_mib: 1 << 20 };
+const START_TRIES: usize = 10;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const BETWEEN_REPORTS: Duration = Duration::from_millis(5);
 
@@ -57,16 +58,18 @@ impl Node {
     pub async fn start(number: u32, cluster: &Cluster) -> Result<Arc<Self>> {
         let id = format!("simulated-{number}");
         let identity = Identity::load(&cluster.certificates(), Role::Node)?;
-        let records = coppice_records_etcd::connect(&cluster.etcd_config()).await?;
+        let etcd = cluster.etcd_config();
+        let records = patiently(|| coppice_records_etcd::connect(&etcd)).await?;
         let caller = identity.clone();
         let dial = Arc::new(move |role, peer: &Registration| caller.link(role, &peer.address));
-        let peers = Peers::new(&records, dial).await?;
+        let peers = patiently(|| Peers::new(&records, dial.clone())).await?;
         let events = Log::open(cluster.directory().join(&id))?;
         tokio::spawn(coppice_events_kafka::forward(events.clone(), &cluster.kafka_config())?);
 
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let me = Registration { id: id.clone(), address: listener.local_addr()?.to_string() };
-        let membership = coppice_peers::join(&records, Role::Node, me).await?;
+        let membership =
+            patiently(|| coppice_peers::join(&records, Role::Node, me.clone())).await?;
         let (ledger, changed) = Default::default();
         let node = Arc::new(Self { id, records, peers, events, ledger, changed });
         tokio::spawn(identity.serve(listener, node.service(), pending::<()>()));
@@ -187,4 +190,18 @@ impl Node {
             ..NodeStatus::default()
         }
     }
+}
+
+/// A busy machine's etcd can answer late, which a real node also sits out.
+async fn patiently<T, F>(attempt: impl Fn() -> F) -> tonic::Result<T>
+where
+    F: Future<Output = tonic::Result<T>>,
+{
+    for _ in 1..START_TRIES {
+        match attempt().await {
+            Err(error) if Reason::of(&error) == Some(Reason::Unavailable) => sleep(HEARTBEAT).await,
+            outcome => return outcome,
+        }
+    }
+    attempt().await
 }
