@@ -81,7 +81,6 @@ impl Copy {
 
 async fn upload(source: &str, sandbox: Sandbox, to: v1::PathRequest) -> Result<()> {
     let v1::PathRequest { mut path, user, .. } = to.clone();
-    // The guest refuses to write to an empty path.
     let existing = match sandbox.stat_with(to).await {
         Err(error) if error.reason() == Some(Reason::FileNotFound) => None,
         found => Some(found?).filter(|found| found.kind() == v1::FileKind::Directory),

@@ -6,13 +6,17 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use coppice_client::{
     Children, Client, Sandbox, time,
     v1::{self, fork_request::Source},
 };
 use futures::StreamExt;
+use tokio::{
+    signal::ctrl_c,
+    time::{sleep, timeout},
+};
 
 use crate::{
     arguments::{Options, Size},
@@ -20,6 +24,7 @@ use crate::{
 };
 
 const SILENT_WAIT: Duration = Duration::from_secs(3);
+const SWEEP_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct Start {
@@ -49,7 +54,7 @@ impl Start {
             options: Some(self.options.into()),
             idempotency_key: self.idempotency_key.unwrap_or_default(),
         };
-        explaining_the_wait(client, format, async {
+        leaving_no_strays(client, format, async {
             match self.count {
                 1 => show(client.create_with(request).await?, format).await,
                 count => show_all(client.create_batch(request, count).await?, count, format).await,
@@ -97,7 +102,7 @@ impl Fork {
             graft: self.graft_from.map(|sandbox_id| v1::Graft { sandbox_id, paths: self.graft }),
         };
         let fork = async { show_all(client.fork(request).await?, self.count, format).await };
-        explaining_the_wait(client, format, fork).await
+        leaving_no_strays(client, format, fork).await
     }
 }
 
@@ -126,6 +131,23 @@ async fn show_all(mut children: Children, count: u32, format: Format) -> Result<
     Ok(())
 }
 
+/// However it ends, the only sandboxes left are those whose ids were printed.
+async fn leaving_no_strays(
+    client: &Client,
+    format: Format,
+    start: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    let outcome = tokio::select! {
+        outcome = explaining_the_wait(client, format, start) => outcome,
+        _ = ctrl_c() => Err(anyhow!("interrupted")),
+    };
+    tokio::select! {
+        _ = timeout(SWEEP_DEADLINE, client.swept()) => {}
+        _ = ctrl_c() => {}
+    }
+    outcome
+}
+
 /// A wait for room looks like a hang unless somebody says so.
 pub async fn explaining_the_wait(
     client: &Client,
@@ -133,7 +155,7 @@ pub async fn explaining_the_wait(
     work: impl Future<Output = Result<()>>,
 ) -> Result<()> {
     let explain = async {
-        tokio::time::sleep(SILENT_WAIT).await;
+        sleep(SILENT_WAIT).await;
         if io::stderr().is_terminal()
             && let Ok(v1::Description { queued: queued @ 1.., .. }) = client.describe().await
         {

@@ -50,7 +50,7 @@ impl Client {
 
     /// Every template that this tenant can use, newest first.
     pub async fn list_templates(&self) -> Result<Vec<v1::Template>> {
-        paging::all(|page_token| async {
+        paging::all(String::new(), |page_token| async {
             let request = v1::ListTemplatesRequest { page_token, ..<_>::default() };
             let page = self.call(rpc!(templates.list), request).await?;
             Ok((page.templates, page.next_page_token))

@@ -1,5 +1,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
+use tokio_util::task::TaskTracker;
+
 use crate::{Raw, Result, Settings, gateways::Gateways};
 
 /// Long enough for a gateway to restart, or a scheduler to be elected.
@@ -12,6 +14,8 @@ pub struct Client {
     pub(crate) patience: Duration,
     /// Owns what this client starts.
     pub(crate) lease_id: Option<Arc<str>>,
+    /// The deletion of what cancelled calls had started.
+    pub(crate) sweeps: TaskTracker,
 }
 
 impl Client {
@@ -23,7 +27,10 @@ impl Client {
     /// Fails at once if no gateway accepts a connection.
     pub async fn connect_with(settings: &Settings) -> Result<Self> {
         let gateways = Arc::new(Gateways::connect(settings).await?);
-        Ok(Self { gateways, patience: PATIENCE, lease_id: None })
+        let sweeps = TaskTracker::new();
+        // A closed tracker still takes tasks, and can be waited for at any time.
+        sweeps.close();
+        Ok(Self { gateways, patience: PATIENCE, lease_id: None, sweeps })
     }
 
     /// Connects as [`Settings::from_env`] says.
@@ -41,6 +48,12 @@ impl Client {
     #[must_use]
     pub fn with_lease(&self, lease_id: &str) -> Self {
         Self { lease_id: Some(lease_id.into()), ..self.clone() }
+    }
+
+    /// Waits until the sandboxes of cancelled creates and forks are deleted, which happens in the
+    /// background. A program without a lease should call it before it exits.
+    pub async fn swept(&self) {
+        self.sweeps.wait().await;
     }
 
     /// The generated clients, on this connection and with this key.

@@ -3,6 +3,7 @@
 mod admin;
 mod archives;
 mod builds;
+mod children;
 mod client;
 mod command;
 mod error;
@@ -26,6 +27,7 @@ mod unpack;
 mod upload;
 
 pub use builds::Build;
+pub use children::Children;
 pub use client::Client;
 pub use command::{Command, Output};
 pub use coppice_proto::{PUBLIC_DESCRIPTORS, Reason, templates, time, v1, variables};
@@ -38,7 +40,6 @@ pub use options::Options;
 pub use raw::Raw;
 pub use sandbox::Sandbox;
 pub use settings::{ClientEnv, Settings};
-pub use start::Children;
 pub use stdin::Stdin;
 pub use tunnel::Tunnel;
 pub use unpack::Unpacking;

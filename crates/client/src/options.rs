@@ -2,6 +2,8 @@ use std::time::Duration;
 
 use crate::{time, v1};
 
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
 /// What a new sandbox is given. A fork inherits its parent's labels and variables, which these add
 /// to, and its lifecycle, network and lease unless they are set here.
 #[derive(Clone, Debug, Default)]
@@ -67,6 +69,7 @@ impl From<Options> for v1::SandboxOptions {
 
 /// What is left of `max_wait` for a request that was first sent `elapsed` ago.
 pub(crate) fn shortened(queueing: Option<v1::Queueing>, elapsed: Duration) -> Option<v1::Queueing> {
-    let left = |wait| time::span(time::duration(wait).saturating_sub(elapsed));
-    queueing.map(|queueing| v1::Queueing { max_wait: queueing.max_wait.map(left), ..queueing })
+    let queueing = queueing.unwrap_or_default();
+    let left = queueing.max_wait.map_or(LONGEST_WAIT, time::duration).saturating_sub(elapsed);
+    Some(v1::Queueing { max_wait: Some(time::span(left)), ..queueing })
 }

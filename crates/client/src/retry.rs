@@ -99,6 +99,11 @@ impl Backoff {
         Ok(())
     }
 
+    /// Whether a call that ends with `error` may have had an effect.
+    pub(crate) fn is_in_doubt(&self, error: &Error) -> bool {
+        self.doubt || leaves_doubt(error)
+    }
+
     /// What `error` says of its own attempt may not hold for the whole call.
     pub(crate) fn verdict(&self, error: Error) -> Error {
         if self.doubt && self.repeat == Repeat::OwnKey { error.in_doubt() } else { error }

@@ -34,7 +34,7 @@ impl Client {
 
     /// Every match, over all pages.
     pub async fn list_with(&self, filter: v1::ListSandboxesRequest) -> Result<Vec<v1::Sandbox>> {
-        paging::all(|page_token| async {
+        paging::all(filter.page_token.clone(), |page_token| async {
             let request = v1::ListSandboxesRequest { page_token, ..filter.clone() };
             let page = self.call(rpc!(sandboxes.list), request).await?;
             Ok((page.sandboxes, page.next_page_token))

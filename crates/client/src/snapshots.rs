@@ -61,7 +61,7 @@ impl Client {
         &self,
         filter: v1::ListSnapshotsRequest,
     ) -> Result<Vec<v1::Snapshot>> {
-        paging::all(|page_token| async {
+        paging::all(filter.page_token.clone(), |page_token| async {
             let request = v1::ListSnapshotsRequest { page_token, ..filter.clone() };
             let page = self.call(rpc!(snapshots.list), request).await?;
             Ok((page.snapshots, page.next_page_token))

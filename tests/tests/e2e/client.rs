@@ -90,6 +90,23 @@ async fn through_random_drops_every_start_command_and_checkpoint_happens_once() 
 }
 
 #[tokio::test]
+async fn a_cancelled_start_leaves_only_the_sandboxes_that_it_gave_out() {
+    let tenant = tenant().await;
+    let count = async || tenant.list().await.unwrap().len();
+    let mut batch = tenant.start_batch("base", 3, Options::new()).await.unwrap();
+    let kept = batch.try_next().await.unwrap().unwrap();
+    eventually("all have started", async || count().await == 3).await;
+    drop(batch);
+
+    // A boot takes far longer than this.
+    let started = tokio::time::timeout(Duration::from_millis(20), kept.fork_disk(Options::new()));
+    assert!(started.await.is_err());
+    tenant.swept().await;
+    let left: Vec<_> = tenant.list().await.unwrap().into_iter().map(|it| it.id).collect();
+    assert_eq!(left, [kept.id()]);
+}
+
+#[tokio::test]
 async fn the_heartbeat_outlives_a_blocked_runtime_and_stops_with_its_holder() {
     let tenant = tenant().await;
     let seconds = |count| Some(time::span(Duration::from_secs(count)));

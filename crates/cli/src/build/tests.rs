@@ -1,6 +1,7 @@
 use std::{fs, os::unix::fs::symlink, path::Path};
 
 use coppice_client::{v1::step::Action, variables::expand};
+use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
 use super::*;
 
@@ -121,4 +122,45 @@ fn a_copy_takes_what_is_not_ignored_and_nothing_from_outside() {
     assert_eq!(key(), before);
     fs::write(root.join("a.py"), "b.py").unwrap();
     assert_ne!(key(), before);
+}
+
+const KEYWORDS: &[&str] = &[
+    "RUN ",
+    "ENV ",
+    "ARG ",
+    "COPY ",
+    "ADD ",
+    "USER ",
+    "WORKDIR ",
+    "SHELL ",
+    "CMD ",
+    "HEALTHCHECK ",
+    "ENTRYPOINT ",
+    "FROM ",
+    "# escape=",
+    "EOF",
+    "",
+];
+const PIECES: &[&str] = &[
+    "a", "é", " ", "\t", "=", "\"", "'", "\\", "`", "$", "${", "}", ":-", "<<", "<<-", "EOF", "[",
+    "]", "[\"a\"]", "--", "--chmod=", "*", "/", "..", "#", "\0",
+];
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        cases: 2000,
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_dockerfile_is_planned_or_refused_and_the_same_with_other_line_ends(
+        lines in vec((select(KEYWORDS), vec(select(PIECES), 0..7)), 1..4),
+    ) {
+        let lines: Vec<_> = lines.iter().map(|(keyword, rest)| format!("{keyword}{}\n", rest.concat())).collect();
+        let text = format!("FROM x\n{}", lines.concat());
+        let recipe = |text: &str| plan(text).ok().map(|plan| plan.recipe);
+        prop_assert_eq!(recipe(&text), recipe(&text.replace('\n', "\r\n")));
+    }
 }
