@@ -1,6 +1,7 @@
 use std::{
     fs::{self, File},
     net::{IpAddr, SocketAddr, TcpListener},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
@@ -9,7 +10,7 @@ use std::{
 
 use nix::{
     sys::signal::{Signal, kill},
-    unistd::Pid,
+    unistd::{Pid, setsid},
 };
 
 use crate::Scratch;
@@ -92,6 +93,9 @@ impl Daemon {
         self.log_start = log.metadata().map_or(0, |file| file.len() as usize);
         command.current_dir(self.directory()).stdin(Stdio::null());
         command.stdout(log.try_clone().expect("sharing the log")).stderr(log);
+        // Linux shares the CPUs out by session, so as on a machine of its own, it is not starved.
+        // SAFETY: `setsid` is async-signal-safe.
+        unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) };
         let process = self.process.insert(command.spawn().expect("starting the server"));
         self.scratch.set_victim(process.id());
     }

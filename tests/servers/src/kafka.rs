@@ -65,10 +65,14 @@ impl Kafka {
     }
 
     pub fn start_again(&mut self) {
+        self.start_in_background();
+        self.daemon.wait_until(|kafka| kafka.log().contains("Kafka Server started"));
+    }
+
+    pub fn start_in_background(&mut self) {
         let say_when_ready = "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info";
         let mut command = Command::new(program("kafka"));
         self.daemon.spawn(command.args([say_when_ready, "kafka.Kafka", "settings"]));
-        self.daemon.wait_until(|kafka| kafka.log().contains("Kafka Server started"));
     }
 
     /// For `bootstrap.servers`, such as `127.0.0.1:12345`.

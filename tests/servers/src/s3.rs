@@ -78,7 +78,8 @@ impl S3 {
         listing.split("<Key>").filter_map(key).collect()
     }
 
-    fn curl(&self, path: &str) -> Command {
+    /// A signed request, to add arguments to.
+    pub fn curl(&self, path: &str) -> Command {
         let mut curl = Command::new("curl");
         curl.args(["-fsS", "--noproxy", "*", "--max-time", "60"])
             .args(["--aws-sigv4", &format!("aws:amz:{}:s3", Self::REGION)])

@@ -6,7 +6,7 @@ use coppice_tests::{Cluster, Memory, Party, SandboxExt, eventually};
 use tokio::time::timeout;
 
 #[tokio::test]
-async fn reads_wait_for_s3_and_snapshotd_and_deleting_everything_empties_the_layers() {
+async fn reads_wait_for_s3_and_snapshotd_and_deleting_everything_empties_the_bucket() {
     let mut cluster = Cluster::start();
     let client = cluster.client().await;
     let sandbox = client.create("base").await.unwrap();
