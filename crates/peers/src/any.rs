@@ -37,7 +37,13 @@ pub async fn call(peers: Peers, role: Role, request: Request<Body>) -> Result<Re
                 failure = Reason::Unavailable.error(cause);
             }
         }
-        let Some(returned) = unread.lock().take() else { break };
+        let Some(returned) = unread.lock().take() else {
+            // Of snapshotd's calls, only this one answers otherwise when it is repeated.
+            if head.uri.path().ends_with("Catalog/Delete") {
+                failure = Reason::NodeUnreachable.error(failure.message());
+            }
+            break;
+        };
         body = returned;
     }
     Err(failure)

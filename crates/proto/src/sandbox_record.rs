@@ -25,7 +25,10 @@ impl SandboxRecord {
         let sandbox = self.sandbox.as_ref()?;
         match sandbox.state() {
             SandboxState::Paused => sandbox.deadline.map(|at| time::system(Some(at))),
-            SandboxState::Ended => Some(time::system(sandbox.stopped_at) + REMEMBERED_FOR),
+            SandboxState::Ended => {
+                let forgotten = time::system(sandbox.stopped_at) + REMEMBERED_FOR;
+                Some(forgotten.max(time::system(self.repeatable_until)))
+            }
             SandboxState::Running | SandboxState::Unspecified => None,
         }
     }
@@ -40,5 +43,19 @@ impl Sandbox {
     pub fn wakes_on_call(&self) -> bool {
         let asked_for = self.lifecycle.is_some_and(|it| it.auto_resume) && !self.disk_only;
         self.state() == SandboxState::Paused && (self.asleep || asked_for)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tombstone_stays_while_the_call_that_made_it_can_be_repeated() {
+        let sandbox = Some(Sandbox { state: SandboxState::Ended.into(), ..Sandbox::default() });
+        let mut record = SandboxRecord { sandbox, ..SandboxRecord::default() };
+        assert!(record.is_due());
+        record.repeatable_until = Some(time::after(REMEMBERED_FOR));
+        assert!(!record.is_due());
     }
 }

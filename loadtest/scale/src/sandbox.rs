@@ -70,5 +70,6 @@ pub fn record(id: &str, node_id: &str, launch: &LaunchRequest) -> SandboxRecord 
         defaults: snapshot.defaults,
         request_digest: launch.request_digest.clone(),
         sequence: 1,
+        repeatable_until: None,
     }
 }

@@ -75,7 +75,10 @@ impl Gateway {
         let queue = self.queue(&caller.tenant, target.place(size, false), request.queueing, limit);
         let (target, id) = (&target, &request.sandbox_id);
         self.seated(found, &queue, |Seat { mut node, node_id, grant, queued }| async move {
-            let target = Some(target.record_for(self, &node_id).await?);
+            let target = Some(match &grant {
+                Some(grant) => target.record_for_grant(self, grant).await?,
+                None => target.record_for(self, &node_id).await?,
+            });
             let request = NodeRollbackRequest { sandbox_id: id.clone(), target, grant };
             Ok(Sandbox { queued, ..node.rollback(request).await?.into_inner() })
         })

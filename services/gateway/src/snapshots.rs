@@ -20,8 +20,7 @@ const DEFAULT_RESOURCES: Resources = Resources { cpus: 1, memory_mib: 512, disk_
 impl Gateway {
     #[tracing::instrument(target = "phase", name = "resolve", skip_all)]
     pub(crate) async fn resolve(&self, caller: &Caller, name: &str) -> Result<SnapshotRecord> {
-        // A name, a colon and a tag.
-        limits::length("template", name, 2 * limits::MAX_NAME_BYTES + 1)?;
+        limits::reference(name)?;
         Ok(self.catalog().resolve(query(caller, name)).await?.into_inner())
     }
 
@@ -76,7 +75,7 @@ impl Snapshots for Gateway {
         let mut found = self.own_record(&caller, &request.sandbox_id).await?;
         // Writes that it has not synced reach its disk only if it runs.
         if request.disk_only && holds(&found, |it| it.asleep) {
-            found = self.wake(found, limit).await?;
+            found = self.wake(found, (limit, Priority::Normal)).await?;
         }
         let request_digest = keyed.map(|it| it.digest).unwrap_or_default();
         let request = NodeSnapshotRequest { snapshot: Some(request), snapshot_id, request_digest };
@@ -131,10 +130,12 @@ impl Snapshots for Gateway {
     ) -> Result<Response<ListSnapshotsResponse>> {
         let (Caller { tenant, .. }, filter) = Caller::with(call)?;
         limits::labels(&filter.labels)?;
+        limits::filters([&filter.sandbox_id, &filter.name, &filter.lease_id])?;
         self.catalog().list(ListCatalogRequest { tenant, filter: Some(filter) }).await
     }
 
     async fn delete(&self, call: Request<SnapshotRef>) -> Result<Response<DeleteResponse>> {
+        limits::reference(&call.get_ref().snapshot)?;
         self.catalog()
             .delete(query(&Caller::of(call.extensions())?, &call.get_ref().snapshot))
             .await

@@ -13,8 +13,15 @@ use crate::{Node, sandbox::Birth};
 impl Node {
     /// Starts every birth at once. The stream only reports them.
     pub(crate) async fn launch_all(&self, request: LaunchRequest) -> Result<Replies<ForkResult>> {
-        let LaunchRequest { grant, source, sandbox_ids, options, request_digest, disk_only } =
-            request;
+        let LaunchRequest {
+            grant,
+            source,
+            sandbox_ids,
+            options,
+            request_digest,
+            disk_only,
+            repeatable_until,
+        } = request;
         let FromSnapshot { record, tenant, template, resources } = source.unwrap_or_default();
         let (claim, resources) = (self.admission.claim(grant), resources.unwrap_or_default());
         self.must_take_work()?;
@@ -33,6 +40,7 @@ impl Node {
                 tenant: tenant.clone(),
                 options: options.clone().unwrap_or_default(),
                 request_digest: request_digest.clone(),
+                repeatable_until,
                 seat,
             };
             let born = self.ask_of(&id, !keyed, |owner| owner.be_born(birth).boxed());

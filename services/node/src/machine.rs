@@ -3,6 +3,7 @@
 use std::{
     os::fd::{AsFd, AsRawFd},
     process,
+    sync::Arc,
 };
 
 use coppice_net::Namespace;
@@ -23,7 +24,7 @@ use crate::Node;
 /// End one with `destroy`. One that is assigned to a sandbox outlives this value otherwise.
 pub struct Machine {
     uid: u32,
-    pub namespace: Namespace,
+    pub namespace: Arc<Namespace>,
     keeper: KeeperClient<Link>,
     exit: watch::Receiver<Option<EndCause>>,
     _watcher: AbortOnDropHandle<()>,
@@ -52,7 +53,7 @@ impl Machine {
             exited.send_replace(watching.await);
         });
         let _watcher = AbortOnDropHandle::new(watcher);
-        Self { uid, namespace, keeper, exit, _watcher, destroy_on_drop }
+        Self { uid, namespace: namespace.into(), keeper, exit, _watcher, destroy_on_drop }
     }
 
     pub async fn start(&mut self, manifest: &Manifest, builder: bool) -> Result<()> {

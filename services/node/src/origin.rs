@@ -34,6 +34,12 @@ impl Origin {
     pub fn gone(&self) -> Status {
         refusals::snapshot_not_found(&self.name)
     }
+
+    /// A restore may have failed because the snapshot was deleted under it.
+    pub async fn explain(&self, node: &Node, error: Status) -> Status {
+        let is_gone = matches!(node.usable_snapshot(&self.anchor_id).await, Ok(None));
+        if is_gone { self.gone() } else { error }
+    }
 }
 
 impl Node {

@@ -1,17 +1,20 @@
 //! Starts take turns, so that a large fork's first children are ready early, and work done ahead
 //! of time waits for a lull.
 
-use std::{num::NonZero, thread};
+use std::{num::NonZero, pin::pin, thread, time::Duration};
 
 use tokio::sync::watch;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// A start waits for I/O about half of the time.
 const STARTS_PER_CPU: usize = 2;
+const LONGEST_IN_A_GUESTS_HANDS: Duration = Duration::from_secs(5);
 
 pub struct Pace {
     cpus: usize,
     turns: Semaphore,
+    /// Apart from `turns`, so that no start keeps a node from making room.
+    stores: Semaphore,
     /// Starts under way.
     busy: watch::Sender<usize>,
 }
@@ -24,7 +27,8 @@ pub struct Turn<'a> {
 impl Pace {
     pub fn new() -> Self {
         let cpus = thread::available_parallelism().map_or(1, NonZero::get);
-        Self { cpus, turns: Semaphore::new(cpus * STARTS_PER_CPU), busy: watch::Sender::new(0) }
+        let [turns, stores] = [cpus * STARTS_PER_CPU; 2].map(Semaphore::new);
+        Self { cpus, turns, stores, busy: watch::Sender::new(0) }
     }
 
     #[tracing::instrument(target = "phase", name = "turn", skip_all)]
@@ -32,6 +36,10 @@ impl Pace {
         let permit = self.turns.acquire().await.ok();
         self.busy.send_modify(|busy| *busy += 1);
         Turn { busy: &self.busy, _permit: permit }
+    }
+
+    pub async fn turn_to_store(&self) -> Option<SemaphorePermit<'_>> {
+        self.stores.acquire().await.ok()
     }
 
     /// How many tasks refill each kind of pool.
@@ -44,8 +52,36 @@ impl Pace {
     }
 }
 
+/// Waits for a guest, which may never answer, and lets the turn pass to the next if that takes long.
+pub async fn briefly<T>(turn: Option<Turn<'_>>, answer: impl Future<Output = T>) -> T {
+    let mut answer = pin!(answer);
+    let early = tokio::time::timeout(LONGEST_IN_A_GUESTS_HANDS, &mut answer).await;
+    drop(turn);
+    match early {
+        Ok(answer) => answer,
+        Err(_) => answer.await,
+    }
+}
+
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         self.busy.send_modify(|busy| *busy -= 1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_guest_that_never_answers_keeps_no_other_from_starting() {
+        let pace = Pace { turns: Semaphore::new(1), ..Pace::new() };
+        let silent = briefly(Some(pace.turn().await), std::future::pending::<()>());
+        tokio::select! {
+            () = silent => unreachable!(),
+            next = tokio::time::timeout(2 * LONGEST_IN_A_GUESTS_HANDS, pace.turn()) => {
+                assert!(next.is_ok());
+            }
+        }
     }
 }

@@ -23,8 +23,13 @@ pub enum Departure {
 }
 
 pub struct GuestHop {
+    link: Link,
+    visit: Visit,
+}
+
+/// One call's hold on a running guest.
+pub struct Visit {
     pub sandbox_id: String,
-    pub link: Link,
     pub departure: watch::Receiver<Option<Departure>>,
     /// How long the sandbox took to wake.
     pub queued: Duration,
@@ -35,31 +40,26 @@ impl Router for Node {
     type Hop = GuestHop;
 
     async fn route(&self, _: &Extensions, sandbox_id: &str) -> Result<GuestHop> {
-        self.ask(sandbox_id, |owner| owner.reach().boxed()).await
+        let (line, visit) = self.ask(sandbox_id, |owner| owner.reach().boxed()).await?;
+        Ok(GuestHop { link: visit.hear(line.link()).await?, visit })
     }
 }
 
-impl GuestHop {
+impl Visit {
     async fn departed(&self) -> Status {
         let departure =
             self.departure.clone().wait_for(Option::is_some).await.ok().and_then(|it| *it);
         match departure.unwrap_or(Departure::Ended(EndCause::Lost)) {
             Departure::Paused => refusals::sandbox_paused(&self.sandbox_id),
-            Departure::Asleep => Reason::Unavailable
-                .error(format!("sandbox {} is leaving its node; call again", self.sandbox_id)),
+            Departure::Asleep => Reason::NodeUnreachable
+                .error(format!("sandbox {} left its node during the call", self.sandbox_id)),
             Departure::RolledBack => Reason::GuestRefused
                 .error(format!("sandbox {} was rolled back during the call", self.sandbox_id)),
             Departure::Ended(cause) => refusals::sandbox_ended(&self.sandbox_id, cause),
         }
     }
-}
 
-impl Hop for GuestHop {
-    fn link(&self) -> Link {
-        self.link.clone()
-    }
-
-    async fn hear<T: Send>(&self, answer: impl Future<Output = Result<T>> + Send) -> Result<T> {
+    async fn hear<T>(&self, answer: impl Future<Output = Result<T>>) -> Result<T> {
         let error = tokio::select! {
             biased;
             answer = answer => match answer {
@@ -73,12 +73,22 @@ impl Hop for GuestHop {
         }
         Err(timeout(DYING, self.departed()).await.unwrap_or_else(|_| distrust(error)))
     }
+}
+
+impl Hop for GuestHop {
+    fn link(&self) -> Link {
+        self.link.clone()
+    }
+
+    async fn hear<T: Send>(&self, answer: impl Future<Output = Result<T>> + Send) -> Result<T> {
+        self.visit.hear(answer).await
+    }
 
     fn queued(&self) -> Duration {
-        self.queued
+        self.visit.queued
     }
 
     fn guest_stopped(&self) -> bool {
-        *self.departure.borrow() == Some(Departure::Ended(EndCause::GuestStopped))
+        *self.visit.departure.borrow() == Some(Departure::Ended(EndCause::GuestStopped))
     }
 }

@@ -14,7 +14,7 @@ use futures::FutureExt;
 use sha2::{Digest, Sha256};
 use tonic::Result;
 
-use crate::{Node, guest::Captured};
+use crate::{Node, guest::Captured, slots::RETRY_AFTER};
 
 /// Layers that a new record takes over from another snapshot.
 pub struct Loan {
@@ -127,10 +127,24 @@ impl Node {
         };
         let Err(error) = completion.await else { return Ok(record) };
         // A repeat of the request, or another node's pull of the same image, may have got there.
-        if let Some(usable) = self.usable_snapshot(record.id()).await? {
+        if let Ok(Some(usable)) = self.usable_snapshot(record.id()).await {
             return Ok(usable);
         }
-        self.withdraw(&SnapshotRecord { pending: true, ..record }).await.and(Err(error))
+        record.pending = true;
+        if self.withdraw(&record).await.is_err() {
+            self.tasks.spawn(self.clone().withdraw_later(record));
+        }
+        Err(error)
+    }
+
+    /// The next start withdraws what is left when the node stops.
+    async fn withdraw_later(self, record: SnapshotRecord) {
+        let trying = async {
+            while self.withdraw(&record).await.is_err() {
+                tokio::time::sleep(RETRY_AFTER).await;
+            }
+        };
+        self.stopping.run_until_cancelled(trying).await;
     }
 
     pub(crate) async fn usable_snapshot(&self, id: &str) -> Result<Option<SnapshotRecord>> {

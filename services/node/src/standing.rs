@@ -10,9 +10,10 @@ use coppice_proto::{
     Reason,
     internal::{NodeStatus, scheduler_client::SchedulerClient},
 };
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Result;
 
 use crate::Node;
@@ -22,7 +23,7 @@ const REPORT_DEADLINE: Duration = Duration::from_secs(2);
 /// Changes that come faster than this share a report.
 const BETWEEN_REPORTS: Duration = Duration::from_millis(5);
 const REMEMBERED_SOURCES: usize = 64;
-const RELOADS_AT_ONCE: usize = 32;
+const REREAD_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Standing {
@@ -53,28 +54,30 @@ impl Node {
         sources.truncate(REMEMBERED_SOURCES);
     }
 
-    /// After each lapse, the node changes nothing until its sandboxes have obeyed the records.
+    /// After each lapse, the node changes nothing until its sandboxes have obeyed the records. It
+    /// does not wait for a busy owner, whose own writes are guarded.
     pub(crate) async fn keep_registered(self) {
         let mut sessions = self.membership.state();
+        let mut _rereading = None;
         while sessions.changed().await.is_ok() {
             self.standing.fenced.store(true, Ordering::Relaxed);
-            while sessions.borrow_and_update().is_some() {
-                match self.obey_records().await {
-                    Ok(()) => {
-                        self.standing.fenced.store(false, Ordering::Relaxed);
-                        break;
-                    }
-                    Err(error) => tracing::warn!("rereading records: {}", error.message()),
-                }
-                sleep(HEARTBEAT).await;
+            if sessions.borrow_and_update().is_some() {
+                let mut task = AbortOnDropHandle::new(tokio::spawn(self.clone().obey_records()));
+                let _ = timeout(REREAD_PATIENCE, &mut task).await;
+                _rereading = Some(task);
+                self.standing.fenced.store(false, Ordering::Relaxed);
             }
         }
     }
 
-    async fn obey_records(&self) -> Result<()> {
-        let reload = |id: String| self.ask(&id, |owner| owner.reload().boxed());
-        let reloads = stream::iter(self.owners.ids()).map(reload);
-        reloads.buffer_unordered(RELOADS_AT_ONCE).try_collect().await
+    async fn obey_records(self) {
+        join_all(self.owners.ids().into_iter().map(|id| self.reread(id))).await;
+    }
+
+    async fn reread(&self, id: String) {
+        while self.ask(&id, |owner| owner.reload().boxed()).await.is_err() {
+            sleep(HEARTBEAT).await;
+        }
     }
 
     /// The last report says that there is no room.

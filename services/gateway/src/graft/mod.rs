@@ -19,7 +19,7 @@ use self::{
     spool::Spool,
 };
 pub use self::{paths::checked, spool::SpoolBudget};
-use crate::{Caller, Gateway, call::WaitLimit, launch::Order};
+use crate::{Gateway, launch::Order};
 
 /// For reading all the paths, and again for writing them into one child.
 const TIME_LIMIT: Duration = Duration::from_secs(600);
@@ -34,13 +34,8 @@ pub struct Scion {
 
 impl Gateway {
     #[tracing::instrument(target = "phase", name = "graft_read", skip_all)]
-    pub(crate) async fn cut_scion(
-        &self,
-        caller: &Caller,
-        graft: &Graft,
-        limit: WaitLimit,
-    ) -> Result<Scion> {
-        let mut files = self.files(caller, &graft.sandbox_id, limit).await?;
+    pub(crate) async fn cut_scion(&self, order: &Order, graft: &Graft) -> Result<Scion> {
+        let mut files = self.files(order, &graft.sandbox_id).await?;
         let (mut spool, mut archives) = (Spool::new(&self.state.spool).await?, Vec::new());
         in_time(async {
             for path in &graft.paths {
@@ -64,7 +59,7 @@ impl Gateway {
         child_id: &str,
         is_leftover: bool,
     ) -> Result<()> {
-        let mut files = self.files(&order.caller, child_id, order.limit).await?;
+        let mut files = self.files(order, child_id).await?;
         in_time(async {
             let places = paths::places(&mut files, &scion.paths, is_leftover).await?;
             for (place, archive) in places.iter().zip(&scion.archives) {
@@ -77,8 +72,10 @@ impl Gateway {
         .await
     }
 
-    async fn files(&self, caller: &Caller, sandbox_id: &str, limit: WaitLimit) -> Result<Files> {
-        Ok(Files::new(self.hop(caller, sandbox_id, limit).await?.link(), sandbox_id))
+    /// A grader's episode must not wake behind the rollouts that the grader goes before.
+    async fn files(&self, order: &Order, sandbox_id: &str) -> Result<Files> {
+        let patience = (order.limit, order.options.queueing.unwrap_or_default().priority());
+        Ok(Files::new(self.hop(&order.caller, sandbox_id, patience).await?.link(), sandbox_id))
     }
 }
 

@@ -104,7 +104,8 @@ impl<'a> Nursery<'a> {
 
     async fn ask_node(&self, grant: Grant, children: &[u32]) -> Result<Streaming<ForkResult>> {
         let Self { gateway, order, source, .. } = self;
-        let record = source.record_for(gateway, &grant.node_id).await?;
+        let record = source.record_for_grant(gateway, &grant).await?;
+        let siblings_wait = order.keyed.is_some() && children.len() < self.ids.len();
         let parent = record.fork_point.as_ref().and_then(|it| it.parent.as_ref());
         let template = match &order.origin {
             Origin::Named(name) => name.clone(),
@@ -124,6 +125,7 @@ impl<'a> Nursery<'a> {
             options: Some(order.options.clone()),
             request_digest: order.keyed.as_ref().map(|it| it.digest.clone()).unwrap_or_default(),
             disk_only: order.disk_only,
+            repeatable_until: siblings_wait.then(|| order.expiry()),
         };
         Ok(node.launch(request).await?.into_inner())
     }
@@ -134,9 +136,10 @@ impl<'a> Nursery<'a> {
         let grafted = self.gateway.graft(self.order, scion, &child.id, is_leftover).await;
         if let Err(error) = grafted {
             // The child is gone, so the same call again cannot cure this.
-            let reason = Reason::of(&error).filter(|it| !it.is_retryable());
+            let lasting = |it: &Reason| !it.is_retryable() && *it != Reason::NodeUnreachable;
+            let reason = Reason::of(&error).filter(lasting);
             let message = format!("the graft failed: {}", error.message());
-            let error = reason.unwrap_or(Reason::NodeUnreachable).error(message);
+            let error = reason.unwrap_or(Reason::Internal).error(message);
             return match self.gateway.discard(&child.id, &child.node_id).await {
                 Ok(_) => Outcome::Final(Err(error)),
                 Err(_) => Outcome::Failed(error),

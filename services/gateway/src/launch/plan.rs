@@ -167,9 +167,7 @@ impl Gateway {
     ) -> Result<(Source, Option<Scion>)> {
         self.check_lease(&order.caller, &order.options.lease_id).await?;
         let scion = match &order.graft {
-            Some(graft) => {
-                Some(outbox.while_wanted(self.cut_scion(&order.caller, graft, order.limit)).await?)
-            }
+            Some(graft) => Some(outbox.while_wanted(self.cut_scion(order, graft)).await?),
             None => None,
         };
         let pinned = earlier.map(|it| it.value.snapshot_id.as_str());

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use coppice_proto::{
     Reason, ids,
-    internal::{HoldRequest, PlaceRequest, SnapshotRecord},
+    internal::{Grant, HoldRequest, PlaceRequest, SnapshotRecord},
     time::{self, Timestamp},
     v1::{Resources, SnapshotRef},
 };
@@ -17,6 +17,9 @@ use crate::{Gateway, limits};
 
 /// Beyond a call's wait for room: time to start and graft its children, and for a repeat to come.
 const KEPT_FOR: Duration = Duration::from_secs(30 * 60);
+
+/// The scheduler gives a grant's room and quota to others after five seconds.
+const GRANT_IS_GOOD_FOR: Duration = Duration::from_secs(3);
 
 pub struct Source {
     record: SnapshotRecord,
@@ -47,6 +50,20 @@ impl Source {
             preferred_node_id: self.record.node_id.clone(),
             pinned: false,
         }
+    }
+
+    /// As `record_for`, but refuses if that took so long that the grant has lapsed.
+    pub async fn record_for_grant(
+        &self,
+        gateway: &Gateway,
+        grant: &Grant,
+    ) -> Result<SnapshotRecord> {
+        let began = Instant::now();
+        let record = self.record_for(gateway, &grant.node_id).await?;
+        if began.elapsed() > GRANT_IS_GOOD_FOR {
+            return Err(Reason::NoCapacity.error("the room went while the snapshot was stored"));
+        }
+        Ok(record)
     }
 
     /// Its record, once that node can reach its layers.
@@ -121,6 +138,7 @@ impl Gateway {
             snapshot_id,
             disk_only: order.disk_only,
             expires_at: Some(order.expiry()),
+            lease_id: order.options.lease_id.clone(),
         };
         Ok(node.hold(request).await?.into_inner())
     }

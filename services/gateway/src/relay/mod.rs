@@ -5,7 +5,10 @@ mod wake;
 
 use std::{sync::Arc, time::Duration};
 
-use coppice_proto::{Link, Reason, v1::Sandbox};
+use coppice_proto::{
+    Link, Reason,
+    v1::{Priority, Sandbox},
+};
 use coppice_relay::{Hop, Router};
 use http::{Request, Response};
 use parking_lot::Mutex;
@@ -20,12 +23,15 @@ use crate::{Caller, Gateway, call::WaitLimit, routing::Found};
 /// A sandbox can fall asleep again between its waking and the call's arrival.
 const REPLAYS: usize = 3;
 
+/// How long, and at what priority, a call waits for its sandbox to wake.
+pub type Patience = (WaitLimit, Priority);
+
 #[derive(Clone)]
 pub struct NodeHop {
     gateway: Gateway,
     sandbox_id: String,
     node: Link,
-    limit: WaitLimit,
+    patience: Patience,
     queued: Arc<Mutex<Duration>>,
 }
 
@@ -33,24 +39,29 @@ impl Router for Gateway {
     type Hop = NodeHop;
 
     async fn route(&self, call: &Extensions, sandbox_id: &str) -> Result<NodeHop> {
-        self.hop(&Caller::of(call)?, sandbox_id, WaitLimit::of(call)).await
+        self.hop(&Caller::of(call)?, sandbox_id, (WaitLimit::of(call), Priority::Normal)).await
     }
 }
 
 impl Gateway {
-    pub(crate) async fn hop(&self, caller: &Caller, id: &str, limit: WaitLimit) -> Result<NodeHop> {
-        self.hop_to(caller.own(self.routed(id).await?)?, limit, Arc::default()).await
+    pub(crate) async fn hop(
+        &self,
+        caller: &Caller,
+        id: &str,
+        patience: Patience,
+    ) -> Result<NodeHop> {
+        self.hop_to(caller.own(self.routed(id).await?)?, patience, Arc::default()).await
     }
 
     async fn hop_to(
         &self,
         mut found: Found,
-        limit: WaitLimit,
+        patience: Patience,
         queued: Arc<Mutex<Duration>>,
     ) -> Result<NodeHop> {
         if holds(&found, Sandbox::wakes_on_call) {
             let began = Instant::now();
-            found = self.wake(found, limit).await?;
+            found = self.wake(found, patience).await?;
             *queued.lock() += began.elapsed();
         }
         let node = self.holder_link(&found.value)?;
@@ -58,7 +69,7 @@ impl Gateway {
             gateway: self.clone(),
             sandbox_id: found.value.id().into(),
             node,
-            limit,
+            patience,
             queued,
         })
     }
@@ -81,7 +92,7 @@ impl NodeHop {
             }
             replays += 1;
             let now = self.gateway.record(&self.sandbox_id).await?;
-            self = self.gateway.hop_to(now, self.limit, self.queued.clone()).await?;
+            self = self.gateway.hop_to(now, self.patience, self.queued.clone()).await?;
         }
     }
 }

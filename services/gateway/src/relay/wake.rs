@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use coppice_proto::{Reason, v1::ResumeRequest};
+use coppice_proto::{
+    Reason,
+    v1::{Priority, Queueing, ResumeRequest},
+};
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
@@ -11,29 +14,37 @@ use parking_lot::Mutex;
 use tokio::time::timeout_at;
 use tonic::Result;
 
+use super::Patience;
 use crate::{Gateway, call::WaitLimit, limits::MAX_WAIT, routing::Found};
 
 type Wake = Shared<BoxFuture<'static, Result<Found>>>;
 
-/// By the sandbox's id and the epoch that it fell asleep in, with how many calls wait.
+/// The sandbox's id, the epoch that it fell asleep in, and the calls' priority.
+type Key = (String, u64, Priority);
+
+/// With how many calls wait for each.
 #[derive(Default)]
-pub struct Wakes(Mutex<HashMap<(String, u64), (Wake, usize)>>);
+pub struct Wakes(Mutex<HashMap<Key, (Wake, usize)>>);
 
 /// The last one to go takes the wake with it, and so leaves the queue.
 struct Waiter<'a> {
     wakes: &'a Wakes,
-    key: (String, u64),
+    key: Key,
 }
 
 impl Gateway {
     /// Its record once it runs.
     #[tracing::instrument(target = "phase", name = "wake", skip_all)]
-    pub(crate) async fn wake(&self, found: Found, WaitLimit(limit): WaitLimit) -> Result<Found> {
+    pub(crate) async fn wake(
+        &self,
+        found: Found,
+        (WaitLimit(limit), priority): Patience,
+    ) -> Result<Found> {
         let wakes = &self.state.wakes;
-        let key = (found.value.id().to_owned(), found.value.epoch);
+        let key = (found.value.id().to_owned(), found.value.epoch, priority);
         let wake = {
             let mut all = wakes.0.lock();
-            let start = || (self.clone().resume_for_calls(found).boxed().shared(), 0);
+            let start = || (self.clone().resume_for_calls(found, priority).boxed().shared(), 0);
             let (wake, waiters) = all.entry(key.clone()).or_insert_with(start);
             *waiters += 1;
             wake.clone()
@@ -43,10 +54,12 @@ impl Gateway {
         timeout_at(limit, wake).await.map_err(late)?
     }
 
-    async fn resume_for_calls(self, found: Found) -> Result<Found> {
+    async fn resume_for_calls(self, found: Found, priority: Priority) -> Result<Found> {
         metrics::counter!("coppice_gateway_wakes_total").increment(1);
         let id = found.value.id().to_owned();
-        let request = ResumeRequest { sandbox_id: id.clone(), ..ResumeRequest::default() };
+        let queueing = Some(Queueing { priority: priority.into(), max_wait: None });
+        let request =
+            ResumeRequest { sandbox_id: id.clone(), queueing, ..ResumeRequest::default() };
         self.resume_sandbox(found, request, WaitLimit::after(MAX_WAIT)).await?;
         self.record(&id).await
     }

@@ -3,10 +3,8 @@
 use std::{fmt::Display, time::Duration};
 
 use bytes::Bytes;
-use coppice_net::Namespace;
 use coppice_proto::{
     Link, Reason,
-    guest::ENVD_PORT,
     internal::{
         ActivityRequest, FreezeRequest, GuestDefaults, HandshakeRequest, SandboxRecord,
         UnpackRequest, envd_client::EnvdClient,
@@ -15,71 +13,15 @@ use coppice_proto::{
     v1::{ExecRequest, commands_client::CommandsClient},
 };
 use futures::{Stream, StreamExt, stream};
-use http::{Request, Uri, uri::Scheme};
-use hyper::client::conn::http2::{Builder, SendRequest};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio_util::task::AbortOnDropHandle;
-use tonic::{Result, Status, body::Body};
-use tower::BoxError;
+use tonic::{Result, Status};
 
 use super::Guest;
 
 /// Far above what a guest needs on an overloaded, emulated node.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 /// The owner serves nobody while it asks whether its guest is idle.
 const IDLE_PATIENCE: Duration = Duration::from_secs(2);
-/// What the node buffers for a stream that nobody reads.
-const STREAM_WINDOW: u32 = 1 << 20;
-/// Bounds all of one guest's streams together.
-const CONNECTION_WINDOW: u32 = 256 << 20;
-const FRAME_BYTES: u32 = 256 << 10;
 const MAX_MESSAGE_CHARS: usize = 1024;
-
-/// Dropping it closes the socket, whatever streams are open.
-pub struct Connection {
-    sender: SendRequest<Body>,
-    _driver: AbortOnDropHandle<hyper::Result<()>>,
-}
-
-impl Connection {
-    pub async fn open(namespace: &Namespace) -> Result<Self> {
-        let socket =
-            patiently(async { namespace.connect(ENVD_PORT).await.map_err(unresponsive) }).await?;
-        // A lingering socket would keep the namespace alive after its guest.
-        socket.set_zero_linger().map_err(unresponsive)?;
-        let (sender, driver) = Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .keep_alive_interval(PATIENCE / 4)
-            .keep_alive_timeout(PATIENCE)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_frame_size(FRAME_BYTES)
-            .handshake(TokioIo::new(socket))
-            .await
-            .map_err(unresponsive)?;
-        Ok(Self { sender, _driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
-    }
-
-    pub fn is_open(&self) -> bool {
-        !self.sender.is_closed()
-    }
-
-    pub fn link(&self) -> Link {
-        let sender = self.sender.clone();
-        Link::new(tower::service_fn(move |mut request: Request<Body>| {
-            let mut sender = sender.clone();
-            async move {
-                let path = request.uri().path();
-                *request.uri_mut() = Uri::builder()
-                    .scheme(Scheme::HTTP)
-                    .authority("envd")
-                    .path_and_query(path)
-                    .build()?;
-                Ok::<_, BoxError>(sender.send_request(request).await?.map(Body::new))
-            }
-        }))
-    }
-}
 
 /// Who a guest is to be.
 #[derive(Default)]
@@ -103,6 +45,10 @@ impl Identity {
 }
 
 impl Guest {
+    pub(super) async fn link(&mut self) -> Result<Link> {
+        self.line.link().await.map_err(distrust)
+    }
+
     #[tracing::instrument(target = "phase", name = "handshake", skip_all)]
     pub async fn handshake(&mut self, identity: Identity) -> Result<()> {
         let mut envd = EnvdClient::new(self.link().await?);

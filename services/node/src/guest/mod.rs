@@ -2,16 +2,19 @@
 
 mod capture;
 mod envd;
+mod line;
 mod startup;
 
+use std::sync::Arc;
+
 use coppice_net::Policy;
-use coppice_proto::{Link, Reason, internal::Manifest, v1::Network};
+use coppice_proto::{Reason, internal::Manifest, v1::Network};
 use tonic::Result;
 
-use self::envd::Connection;
 pub use self::{
     capture::{Captured, Depth},
     envd::{Identity, distrust},
+    line::Line,
 };
 use crate::{Node, machine::Machine};
 
@@ -19,14 +22,15 @@ use crate::{Node, machine::Machine};
 pub struct Guest {
     node: Node,
     pub machine: Machine,
-    connection: Option<Connection>,
+    pub line: Arc<Line>,
     /// Bytes of memory and of disk that background captures added.
     uncounted: (u64, u64),
 }
 
 impl Guest {
     pub fn in_machine(node: &Node, machine: Machine) -> Self {
-        Self { node: node.clone(), machine, connection: None, uncounted: (0, 0) }
+        let line = Line::new(machine.namespace.clone());
+        Self { node: node.clone(), machine, line, uncounted: (0, 0) }
     }
 
     /// Loads the manifest's memory, or boots its disk if it has none.
@@ -71,21 +75,13 @@ impl Guest {
         }
     }
 
-    /// The way to envd, connected again if the last connection broke.
-    pub async fn link(&mut self) -> Result<Link> {
-        if let Some(connection) = self.connection.as_ref().filter(|it| it.is_open()) {
-            return Ok(connection.link());
-        }
-        Ok(self.connection.insert(Connection::open(&self.machine.namespace).await?).link())
-    }
-
     pub fn set_policy(&self, policy: Policy) {
         self.machine.namespace.set_policy(policy);
     }
 
     #[tracing::instrument(target = "phase", name = "destroy", skip_all)]
     pub async fn destroy(self) {
-        drop(self.connection);
+        drop(self.line);
         self.machine.destroy().await;
     }
 }

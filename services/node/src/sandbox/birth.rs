@@ -15,19 +15,21 @@ use super::{
     record::{lease_of, stamp, while_leased},
     transitions::deadline,
 };
-use crate::{admission::Seat, origin::Origin};
+use crate::{admission::Seat, guest::Identity, origin::Origin, pace::briefly};
 
 pub struct Birth {
     pub origin: Origin,
     pub tenant: String,
     pub options: SandboxOptions,
     pub request_digest: Bytes,
+    pub repeatable_until: Option<time::Timestamp>,
     /// A repeat needs none.
     pub seat: Result<Seat>,
 }
 
 impl Owner {
-    /// The record is written while the guest is restored.
+    /// The record is written during the handshake. Any sooner, and a restart of this service could
+    /// find a running sandbox without a VM.
     pub async fn be_born(&mut self, birth: Birth) -> Result<Sandbox> {
         if self.revision.is_some() {
             return self.recognise(&birth.request_digest);
@@ -37,24 +39,23 @@ impl Owner {
         let (seat, lease_id) = (seat?, lease_of(&record).to_owned());
         let conditions = while_leased(Transaction::new().when(origin.guard()), &lease_id);
         stamp(&mut record);
-        let (recorded, guest) = tokio::join!(
-            self.commit(&record, conditions),
-            self.bring_up(&record, record.epoch, &origin.head, origin.booted_copy.as_deref())
-        );
-
-        let guest = match (recorded, guest) {
-            (Ok(Some(revision)), Ok(guest)) => {
-                self.revision = Some(revision);
-                guest
-            }
+        let copy = origin.booted_copy.as_deref();
+        let (mut guest, turn) = match self.restore(&record, record.epoch, &origin.head, copy).await
+        {
+            Ok(restored) => restored,
+            Err(error) => return Err(origin.explain(&self.node, error).await),
+        };
+        let greeting = briefly(turn, guest.handshake(Identity::of(&record, copy.is_some())));
+        match tokio::join!(self.commit(&record, conditions), greeting) {
+            (Ok(Some(revision)), Ok(())) => self.revision = Some(revision),
             (Ok(Some(revision)), Err(error)) => {
                 (self.record, self.revision) = (record, Some(revision));
-                return self.erase().await.and(Err(error));
+                let erased = self.erase().await;
+                guest.destroy().await;
+                return erased.and(Err(error));
             }
-            (recorded, guest) => {
-                if let Ok(guest) = guest {
-                    guest.destroy().await;
-                }
+            (recorded, _) => {
+                guest.destroy().await;
                 recorded?;
                 self.reload().await?;
                 if self.revision.is_some() {
@@ -62,7 +63,7 @@ impl Owner {
                 }
                 return self.must_be_leased(&lease_id).await.and(Err(origin.gone()));
             }
-        };
+        }
         (self.record, self.running) = (record, Some(Running::new(guest, seat)));
         self.announce(EventKind::Created);
         self.restart_clock_if_slow(options.timeout).await;
@@ -118,6 +119,7 @@ impl Owner {
             snapshot_id,
             request_digest: birth.request_digest.clone(),
             sequence: 1,
+            repeatable_until: birth.repeatable_until,
         }
     }
 }

@@ -42,7 +42,7 @@ impl Owner {
     }
 
     pub async fn hold(&mut self, request: HoldRequest) -> Result<SnapshotRecord> {
-        let HoldRequest { snapshot_id: id, disk_only, expires_at, .. } = request;
+        let HoldRequest { snapshot_id: id, disk_only, expires_at, lease_id, .. } = request;
         if let Some(earlier) = self.earlier(&id).await? {
             return Ok(earlier);
         }
@@ -50,7 +50,8 @@ impl Owner {
         let captured = self.capture(Depth::disk_only_if(disk_only && self.is_running())).await?;
         let (access_token, traffic_token) = Default::default();
         let parent = Some(Sandbox { access_token, traffic_token, ..self.sandbox() });
-        let snapshot = Snapshot { id, node_local: true, ..Snapshot::default() };
+        let lease_id = if lease_id.is_empty() { lease_of(&self.record).into() } else { lease_id };
+        let snapshot = Snapshot { id, lease_id, node_local: true, ..Snapshot::default() };
         let mark = |record: &mut SnapshotRecord| {
             (record.fork_point, record.pending) = (Some(ForkPoint { parent, expires_at }), false);
         };

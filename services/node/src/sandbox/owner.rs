@@ -188,7 +188,7 @@ impl Owner {
     async fn sleep_for_good(&mut self) {
         let node = self.node.clone();
         for _ in 0..LAST_TRIES {
-            let _turn = node.pace.turn().await;
+            let _turn = node.pace.turn_to_store().await;
             if self.obey_unasked(Verb::Sleep).await {
                 return;
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use coppice_records::keys;
 use tonic::Result;
 
 use super::{
@@ -35,7 +36,8 @@ impl Owner {
     }
 
     pub async fn wake_if_asleep(&mut self) -> Result<()> {
-        if self.phase() == Phase::Asleep {
+        let drained = self.node.records().get(&keys::drained(&self.node.config.id)).await?;
+        if self.phase() == Phase::Asleep && drained.is_none() {
             self.obey(Verb::Reach).await?;
         }
         Ok(())

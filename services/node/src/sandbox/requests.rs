@@ -1,20 +1,26 @@
 //! What callers ask of a sandbox.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use coppice_proto::{
-    Reason,
     time::{self, Span},
     v1::{Network, Sandbox, Transition},
 };
-use tonic::{Result, Status};
+use tonic::Result;
 
 use super::{
     owner::Owner,
     phase::{Phase, Step, Verb},
     transitions::{deadline, retention_deadline},
 };
-use crate::{admission::Claim, guest, route::GuestHop};
+use crate::{
+    admission::Claim,
+    guest::{self, Line},
+    route::Visit,
+};
 
 impl Owner {
     pub async fn pause(&mut self, disk_only: bool) -> Result<Transition> {
@@ -24,7 +30,7 @@ impl Owner {
     /// Takes turns, since a node's sandboxes are evicted all at once.
     pub async fn evict(&mut self) -> Result<Transition> {
         let node = self.node.clone();
-        let _turn = node.pace.turn().await;
+        let _turn = node.pace.turn_to_store().await;
         self.transition(Verb::Sleep).await
     }
 
@@ -53,22 +59,17 @@ impl Owner {
         self.obey(Verb::Delete).await.map(drop)
     }
 
-    pub async fn reach(&mut self) -> Result<GuestHop> {
+    pub async fn reach(&mut self) -> Result<(Arc<Line>, Visit)> {
         let began = Instant::now();
-        // Calling again goes through the queue.
-        let busy = |error: Status| match Reason::of(&error) {
-            Some(Reason::NoCapacity) => Reason::Unavailable.error(error.message()),
-            _ => error,
-        };
-        let woke = self.obey(Verb::Reach).await.map_err(busy)? != Step::Stay;
+        let woke = self.obey(Verb::Reach).await? != Step::Stay;
         let (sandbox_id, running) = (self.id.clone(), self.vm()?);
-        Ok(GuestHop {
+        let visit = Visit {
             sandbox_id,
-            link: running.guest.link().await?,
             departure: running.departure.subscribe(),
             queued: if woke { began.elapsed() } else { Duration::ZERO },
             _open: running.idleness.open_call(),
-        })
+        };
+        Ok((running.guest.line.clone(), visit))
     }
 
     pub async fn set_timeout(&mut self, timeout: Option<Span>) -> Result<Sandbox> {

@@ -67,9 +67,7 @@ impl Owner {
         env.extend(self.record.defaults.clone().unwrap_or_default().env);
         let defaults = Some(GuestDefaults { env, ..origin.defaults.clone() });
         let record = SandboxRecord { defaults: defaults.clone(), ..self.record.clone() };
-        let guest = self
-            .bring_up(&record, record.epoch + 1, &origin.head, origin.booted_copy.as_deref())
-            .await?;
+        let guest = self.bring_up(&record, &origin.head, origin.booted_copy.as_deref()).await?;
 
         let start = self.starting(origin.head.clone(), None);
         let anchored = Transaction::new().when(origin.guard());

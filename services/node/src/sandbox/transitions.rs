@@ -17,6 +17,7 @@ use super::{
 use crate::{
     admission::{Claim, Seat},
     guest::{self, Captured, Depth, Guest, Identity},
+    pace::{Turn, briefly},
     route::Departure,
     slots::count_pool_use,
 };
@@ -42,7 +43,7 @@ impl Owner {
         let seat = self.seat(claim)?;
         let head = self.record.head.clone().unwrap_or_default();
         let head = if disk_only { head.without_memory() } else { head };
-        let guest = self.bring_up(&self.record, self.record.epoch + 1, &head, None).await?;
+        let guest = self.bring_up(&self.record, &head, None).await?;
         let start = self.starting(head, timeout);
         let saved = self.save(Some(EventKind::Resumed), start).await;
         self.running = Some(Running::new(guest.keep_if(saved).await?, seat));
@@ -76,19 +77,32 @@ impl Owner {
         }
     }
 
-    /// A guest that can run a command. `booted_copy` names the booted template that `head` belongs
-    /// to, of which a guest may be waiting.
+    /// A guest that can run a command, for the epoch after the record's.
     pub(super) async fn bring_up(
+        &self,
+        record: &SandboxRecord,
+        head: &Manifest,
+        booted_copy: Option<&str>,
+    ) -> Result<Guest> {
+        let (mut guest, turn) = self.restore(record, record.epoch + 1, head, booted_copy).await?;
+        let greeting = guest.handshake(Identity::of(record, booted_copy.is_some()));
+        let greeted = briefly(turn, greeting).await;
+        guest.keep_if(greeted).await
+    }
+
+    /// A VM that outlives this service, and lacks only its handshake. `booted_copy` names the booted
+    /// template that `head` belongs to, of which a guest may be waiting.
+    pub(super) async fn restore(
         &self,
         record: &SandboxRecord,
         epoch: u64,
         head: &Manifest,
         booted_copy: Option<&str>,
-    ) -> Result<Guest> {
+    ) -> Result<(Guest, Option<Turn<'_>>)> {
         let policy = guest::policy(record.sandbox.as_ref().and_then(|it| it.network.as_ref()))?;
         let warm = booted_copy.map(|id| self.node.take_warm_guest(id));
         warm.as_ref().inspect(|guest| count_pool_use("guests", guest.is_some()));
-        let (mut guest, _turn) = match warm.flatten() {
+        let (mut guest, turn) = match warm.flatten() {
             Some(guest) => {
                 guest.set_policy(policy);
                 (guest, None)
@@ -98,10 +112,8 @@ impl Owner {
                 (Guest::start_online(&self.node, head, policy).await?, Some(turn))
             }
         };
-        let assigning = guest.machine.assign(&self.id, epoch);
-        let greeting = guest.handshake(Identity::of(record, booted_copy.is_some()));
-        let (assigned, greeted) = tokio::join!(assigning, greeting);
-        guest.keep_if(assigned.and(greeted)).await
+        let assigned = guest.machine.assign(&self.id, epoch).await;
+        Ok((guest.keep_if(assigned).await?, turn))
     }
 
     pub(super) async fn suspend(&mut self, disk_only: bool, asleep: bool) -> Result<()> {
