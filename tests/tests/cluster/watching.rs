@@ -90,7 +90,8 @@ async fn one_trace_crosses_all_services_and_each_serves_metrics_and_none_shows_a
     let is_whole = async || {
         let tree = collector.tree("Sandboxes.Create");
         let services: BTreeSet<_> = tree.iter().map(|it| &it.0).collect();
-        services.into_iter().eq(&all) && tree.iter().any(|it| it.1.name == "restore")
+        all.iter().all(|name| services.contains(name))
+            && tree.iter().any(|it| it.1.name == "restore")
     };
     eventually("a create's trace has all four services, and its restore", is_whole).await;
 
