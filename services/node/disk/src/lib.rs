@@ -9,6 +9,7 @@ mod server;
 mod service;
 mod stacks;
 mod storage;
+mod throttle;
 mod ublk;
 mod volume;
 mod working_set;
@@ -16,6 +17,7 @@ mod working_set;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use server::{Config, Error, FrontEnd, Server};
+pub use throttle::Rate;
 
 /// Runs file I/O or index work off the async threads.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

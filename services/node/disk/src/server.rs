@@ -20,6 +20,7 @@ use crate::{
     fuse::{Files, Mount},
     service::Service,
     storage::Storage,
+    throttle::Rate,
     ublk,
 };
 
@@ -58,6 +59,8 @@ pub struct Config {
     pub cache_bytes: u64,
     pub layer_store: Link,
     pub front_end: FrontEnd,
+    /// For each disk.
+    pub rate: Rate,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -87,7 +90,7 @@ impl Server {
     /// Returns once the directory is mounted and the socket listens.
     pub async fn start(config: Config) -> Result<Self, Error> {
         blocking(move || {
-            let Config { socket, mount, cache, cache_bytes, layer_store, front_end } = config;
+            let Config { socket, mount, cache, cache_bytes, layer_store, front_end, rate } = config;
             let open_files = raise_open_files().map_err(Error::OpenFiles)?;
             // First, because its lock keeps a second server from taking over the rest.
             let cache = Cache::open(&cache, cache_bytes, layer_store, open_files)
@@ -98,7 +101,7 @@ impl Server {
             let mount = Mount::new(&mount, &files).map_err(|error| Error::Mount(mount, error))?;
             let listener = listen(&socket).map_err(|error| Error::Listen(socket.clone(), error))?;
             let (stacks, merges, evicting) = Default::default();
-            let storage = Storage { cache, stacks, files, devices, merges, evicting };
+            let storage = Storage { cache, stacks, files, devices, merges, evicting, rate };
             Ok(Self { socket, listener, mount, storage: Arc::new(storage) })
         })
         .await

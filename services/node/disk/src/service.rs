@@ -7,13 +7,13 @@ use coppice_proto::{
     OrInternal, Reason, ids,
     internal::{
         self, AttachVolumeRequest, DetachRequest, DetachResponse, EvictResponse, LayerIds,
-        ListIdleRequest, Measurement, SealRequest, SealResponse, Stacks, UploadResponse,
-        disk_server_server::DiskServer,
+        ListIdleRequest, Measurement, SealRequest, SealResponse, Stacks, ThrottleRequest,
+        ThrottleResponse, UploadResponse, disk_server_server::DiskServer,
     },
 };
 use futures::future::try_join_all;
 use parking_lot::Mutex;
-use tonic::{Request, Response, Result};
+use tonic::{Request, Response, Result, Status};
 
 use crate::{blocking, storage::Storage, volume::Volume};
 
@@ -67,12 +67,23 @@ impl DiskServer for Service {
     async fn seal(&self, request: Request<SealRequest>) -> Result<Response<SealResponse>> {
         let request = request.into_inner();
         let id = &request.volume_id;
-        let unknown = Reason::InvalidArgument.error(format!("volume {id} is not attached"));
+        let unknown = not_attached(id);
         let Some(slot) = self.volumes.lock().get(id).cloned() else { return Err(unknown) };
         let (mut place, storage) = (slot.lock_owned().await, self.storage.clone());
         blocking(move || place.as_mut().ok_or(unknown)?.seal(&storage, request))
             .await
             .map(Response::new)
+    }
+
+    async fn throttle(
+        &self,
+        request: Request<ThrottleRequest>,
+    ) -> Result<Response<ThrottleResponse>> {
+        let ThrottleRequest { volume_id, lifted } = request.into_inner();
+        let slot = self.volumes.lock().get(&volume_id).cloned();
+        let place = slot.ok_or_else(|| not_attached(&volume_id))?.lock_owned().await;
+        place.as_ref().ok_or_else(|| not_attached(&volume_id))?.disk.throttle.set_lifted(lifted);
+        Ok(Response::new(ThrottleResponse {}))
     }
 
     async fn detach(&self, request: Request<DetachRequest>) -> Result<Response<DetachResponse>> {
@@ -114,6 +125,10 @@ impl DiskServer for Service {
         blocking(move || storage.evict(&ids)).await;
         Ok(Response::new(EvictResponse {}))
     }
+}
+
+fn not_attached(id: &str) -> Status {
+    Reason::InvalidArgument.error(format!("volume {id} is not attached"))
 }
 
 fn check_attach(request: &AttachVolumeRequest) -> Result<()> {

@@ -1,7 +1,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use bytes::Bytes;
-use coppice_layers::{Disk, Stack};
+use coppice_layers::Stack;
 use coppice_proto::{Reason, internal::Stacks};
 use tokio::sync::RwLock;
 use tonic::Result;
@@ -12,6 +12,7 @@ use crate::{
     fuse::Files,
     merge::Merges,
     stacks::SharedStacks,
+    throttle::{Drive, Rate},
     ublk, working_set,
 };
 
@@ -28,6 +29,7 @@ pub struct Storage {
     pub merges: Arc<Merges>,
     /// Keeps an attach from finding a shared stack whose layers have just left the cache.
     pub evicting: RwLock<()>,
+    pub rate: Rate,
 }
 
 impl Storage {
@@ -69,7 +71,7 @@ impl Storage {
         read.await.map(working_set::split).map_err(|error| layer_error(id, error.into()))
     }
 
-    pub async fn device(&self, disk: &Arc<Disk>) -> Option<ublk::Device> {
+    pub async fn device(&self, disk: &Arc<Drive>) -> Option<ublk::Device> {
         let device = self.devices.as_ref()?.serve(disk.clone()).await;
         device.inspect_err(|error| tracing::warn!(%error, "no ublk device; using a FUSE file")).ok()
     }

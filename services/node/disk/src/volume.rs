@@ -19,6 +19,7 @@ use crate::{
     fuse::{Content, Grant, Memory},
     merge::Chain,
     storage::{Storage, check_device_state},
+    throttle::Drive,
     ublk, working_set,
 };
 
@@ -28,7 +29,7 @@ pub struct Volume {
     _disk_file: Option<Grant>,
     memory_file: Option<(Grant, Memory)>,
     _prefetch: Option<AbortOnDropHandle<()>>,
-    disk: Arc<Disk>,
+    pub disk: Arc<Drive>,
     memory_bytes: u64,
     disk_layers: Chain,
     memory_layers: Chain,
@@ -64,7 +65,8 @@ impl Volume {
             AbortOnDropHandle::new(tokio::spawn(working_set::prefetch(memory.stack.clone(), units)))
         });
 
-        let disk = Arc::new(Disk::new(below, disk_bytes, storage.cache.scratch().into()));
+        let disk = Disk::new(below, disk_bytes, storage.cache.scratch().into());
+        let disk = Arc::new(Drive::new(disk, storage.rate));
         let device = storage.device(&disk).await;
         let disk_file = device.is_none().then(|| storage.files.add_disk(disk.clone(), uid));
         let location = device.as_ref().map(|device| volume::Disk::DiskDevice(device.path().into()));

@@ -1,6 +1,12 @@
 //! The keeper and the disk server are this program again, each in a process of its own.
 
-use std::{env, net::SocketAddr, path::PathBuf, process::Stdio};
+use std::{
+    env,
+    net::SocketAddr,
+    num::{NonZeroU32, NonZeroU64},
+    path::PathBuf,
+    process::Stdio,
+};
 
 use anyhow::{Context, Result, bail};
 use coppice_telemetry::LogFormat;
@@ -11,6 +17,7 @@ use crate::{DiskChoice, HypervisorChoice, Options, disk_process, keeper_process}
 
 /// Not arguments, since a collector's URL can hold a password.
 const SETTINGS: &str = "COPPICE_CHILD_SETTINGS";
+const LEAST_DISK_BANDWIDTH: u64 = 1 << 20;
 
 /// The program must take these as subcommands, and call [`Child::run`].
 #[derive(Clone, Copy, clap::Subcommand)]
@@ -29,6 +36,8 @@ pub(crate) struct Settings {
     pub firecracker: Option<bool>,
     pub disk: DiskChoice,
     pub cache_bytes: u64,
+    pub disk_bandwidth: NonZeroU64,
+    pub disk_operations: NonZeroU32,
     json_logs: Option<bool>,
     otlp_endpoint: Option<String>,
     sample_ratio: f64,
@@ -51,6 +60,10 @@ impl Settings {
             },
             disk: options.disk,
             cache_bytes: options.cache_size.as_u64(),
+            disk_bandwidth: NonZeroU64::new(options.disk_bandwidth.as_u64())
+                .filter(|bytes| bytes.get() >= LEAST_DISK_BANDWIDTH)
+                .context("the disk bandwidth must be at least 1 MiB; give it with a unit")?,
+            disk_operations: options.disk_operations,
             json_logs: match telemetry.log_format {
                 LogFormat::Auto => None,
                 format => Some(matches!(format, LogFormat::Json)),

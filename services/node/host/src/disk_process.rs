@@ -4,7 +4,7 @@
 use std::fs::File;
 
 use anyhow::{Context, Result};
-use coppice_disk::{Config, Server};
+use coppice_disk::{Config, Rate, Server};
 use coppice_proto::Link;
 use coppice_telemetry::traced;
 use tokio::{
@@ -30,6 +30,7 @@ pub async fn serve(settings: Settings) -> Result<()> {
         cache_bytes: settings.cache_bytes,
         layer_store: traced(Link::unix(isolation::SNAPSHOTD_SOCKET.into())),
         front_end: settings.disk.front_end(),
+        rate: Rate { bytes: settings.disk_bandwidth, operations: settings.disk_operations },
     };
     let server = Server::start(config).await.context("starting the disk server")?;
     coppice_telemetry::serve_to_parent(isolation::METRICS_SOCKET.as_ref())?;

@@ -27,6 +27,12 @@ pub struct Options {
     /// How much of the data directory the layer cache may take. What exists only there stays regardless
     #[arg(long, env = "COPPICE_CACHE_SIZE", default_value_t = Self::CACHE_SIZE)]
     pub cache_size: ByteSize,
+    /// How much one sandbox may read and write on its disk in a second
+    #[arg(long, env = "COPPICE_DISK_BANDWIDTH", default_value_t = Self::DISK_BANDWIDTH)]
+    pub disk_bandwidth: ByteSize,
+    /// How many requests one sandbox may make of its disk in a second
+    #[arg(long, env = "COPPICE_DISK_OPERATIONS", default_value_t = Self::DISK_OPERATIONS)]
+    pub disk_operations: NonZeroU32,
     /// The most sandboxes that run at once
     #[arg(long, env = "COPPICE_MAX_SANDBOXES", default_value_t = Self::MAX_SANDBOXES)]
     pub max_sandboxes: u32,
@@ -67,6 +73,8 @@ pub enum DiskChoice {
 
 impl Options {
     pub const CACHE_SIZE: ByteSize = ByteSize::gib(50);
+    pub const DISK_BANDWIDTH: ByteSize = ByteSize::gib(1);
+    pub const DISK_OPERATIONS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
     pub const MAX_SANDBOXES: u32 = 1000;
     pub const OVERCOMMIT: NonZeroU32 = NonZeroU32::new(32).unwrap();
     pub const SPARE_VMS: usize = 16;

@@ -45,6 +45,9 @@ impl Machine {
 
         let volume = Volume::attach(disk_server, self.uid, &manifest).await?;
         let Guest { volume, .. } = self.guest.insert(Guest { volume, resources, builder });
+        if builder {
+            volume.lift_limit(true).await;
+        }
         let machine = coppice_vmm::Machine { cpus, memory_mib, volume: volume.files.clone() };
         if manifest.has_memory() {
             return self.vm.load(&machine).await.or_internal("restoring a VM");
@@ -56,6 +59,15 @@ impl Machine {
     }
 
     pub async fn capture(&mut self, disk_only: bool, stay_stopped: bool) -> Result<Capture> {
+        // Or it would wait for the writes that the disk's limit holds back.
+        started(&mut self.guest)?.volume.lift_limit(true).await;
+        let captured = self.sync_and_capture(disk_only, stay_stopped).await;
+        let guest = started(&mut self.guest)?;
+        guest.volume.lift_limit(guest.builder).await;
+        captured
+    }
+
+    async fn sync_and_capture(&mut self, disk_only: bool, stay_stopped: bool) -> Result<Capture> {
         // Most of the sync happens here, while the guest still runs.
         started(&mut self.guest)?.volume.sync().await?;
         let stopped_at = Instant::now();
@@ -113,6 +125,10 @@ impl Machine {
     }
 
     pub async fn destroy(self) {
+        // A process cannot die while it waits for its disk.
+        if let Some(guest) = &self.guest {
+            guest.volume.lift_limit(true).await;
+        }
         self.vm.destroy().await;
         if let Some(guest) = self.guest {
             guest.volume.detach().await;

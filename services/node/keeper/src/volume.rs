@@ -9,7 +9,7 @@ use coppice_proto::{
     Link, OrInternal, ids,
     internal::{
         self, AttachVolumeRequest, DetachRequest, Manifest, SealRequest, SealResponse,
-        disk_server_client::DiskServerClient, volume::Disk,
+        ThrottleRequest, disk_server_client::DiskServerClient, volume::Disk,
     },
 };
 use coppice_vmm::Capture;
@@ -71,6 +71,14 @@ impl Volume {
     pub async fn sync(&self) -> Result<()> {
         let Some(device) = &self.device else { return Ok(()) };
         device.sync_all().await.or_internal("syncing a disk")
+    }
+
+    /// A failure only leaves the rate as it was, and the next call to the server will tell of it.
+    pub async fn lift_limit(&self, lifted: bool) {
+        let request = ThrottleRequest { volume_id: self.id.clone(), lifted };
+        if let Err(error) = self.server.clone().throttle(request).await {
+            tracing::warn!("setting a disk's rate: {}", error.message());
+        }
     }
 
     pub async fn seal(

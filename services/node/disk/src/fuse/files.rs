@@ -9,18 +9,21 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use coppice_layers::{Disk, Stack};
+use coppice_layers::Stack;
 use fuser::{INodeNo, Notifier};
 use parking_lot::RwLock;
 
-use crate::working_set::WorkingSet;
+use crate::{
+    throttle::{Drive, Throttle},
+    working_set::WorkingSet,
+};
 
 /// How many memory files without users stay, so that the kernel keeps their pages.
 const IDLE_MEMORY_FILES: usize = 256;
 
 #[derive(Clone)]
 pub enum Content {
-    Disk(Arc<Disk>),
+    Disk(Arc<Drive>),
     Memory(Memory),
 }
 
@@ -36,6 +39,14 @@ impl Content {
         match self {
             Self::Disk(disk) => disk.size(),
             Self::Memory(memory) => memory.size,
+        }
+    }
+
+    /// Memory has none: its pages are read once, for all the VMs that share them.
+    pub fn throttle(&self) -> Option<&Throttle> {
+        match self {
+            Self::Disk(disk) => Some(&disk.throttle),
+            Self::Memory(_) => None,
         }
     }
 
@@ -80,7 +91,7 @@ impl Files {
         let _ = self.kernel.set(kernel);
     }
 
-    pub fn add_disk(self: &Arc<Self>, disk: Arc<Disk>, uid: u32) -> Grant {
+    pub fn add_disk(self: &Arc<Self>, disk: Arc<Drive>, uid: u32) -> Grant {
         self.grant(&mut self.table.write(), new_inode(), None, Content::Disk(disk), uid)
     }
 

@@ -1,5 +1,5 @@
-//! Runs reads and writes: at once if the cache has the data, and otherwise on a thread each. The
-//! kernel bounds those threads, since it bounds the requests in flight.
+//! Runs reads and writes: at once if the cache has the data and the disk is within its rate, and
+//! otherwise on a thread each. The kernel bounds those threads, since it bounds the requests in flight.
 
 use std::{cell::RefCell, collections::HashSet, io, sync::Arc, thread};
 
@@ -48,13 +48,15 @@ impl Requests {
             Ok(length) => reply.data(&buffer[..length]),
             Err(errno) => reply.error(errno),
         };
-        BUFFER.with_borrow_mut(|buffer| match self.now(inode, |content| read(content, buffer)) {
-            Some(outcome) => answer(reply, outcome, buffer),
-            None => self.later(id, move |requests| {
-                let mut buffer = Vec::new();
-                let outcome = requests.wait(id, inode, |content| read(content, &mut buffer));
-                answer(reply, outcome, &buffer);
-            }),
+        BUFFER.with_borrow_mut(|buffer| {
+            match self.now(inode, size.into(), |it| read(it, buffer)) {
+                Some(outcome) => answer(reply, outcome, buffer),
+                None => self.later(id, move |requests| {
+                    let mut buffer = Vec::new();
+                    let outcome = requests.wait(id, inode, |content| read(content, &mut buffer));
+                    answer(reply, outcome, &buffer);
+                }),
+            }
         });
     }
 
@@ -71,7 +73,7 @@ impl Requests {
             Content::Disk(disk) => how(disk, data),
             Content::Memory(_) => Err(io::ErrorKind::ReadOnlyFilesystem.into()),
         };
-        if let Some(outcome) = self.now(inode, |content| change(content, data)) {
+        if let Some(outcome) = self.now(inode, data.len() as u64, |it| change(it, data)) {
             return answer(outcome);
         }
         let data = data.to_vec();
@@ -83,9 +85,13 @@ impl Requests {
     fn now<T>(
         &self,
         inode: INodeNo,
+        bytes: u64,
         action: impl FnOnce(&Content) -> io::Result<T>,
     ) -> Option<Result<T, Errno>> {
         let Some(content) = self.files.content(inode) else { return Some(Err(Errno::EIO)) };
+        if content.throttle().is_some_and(|throttle| !throttle.admit(bytes)) {
+            return None;
+        }
         Some(patience::without_waiting(|| action(&content))?.map_err(errno))
     }
 
@@ -109,6 +115,9 @@ impl Requests {
         inode: INodeNo,
         mut action: impl FnMut(&Content) -> io::Result<T>,
     ) -> Result<T, Errno> {
+        if let Some(throttle) = self.files.content(inode).as_ref().and_then(Content::throttle) {
+            throttle.wait();
+        }
         let mut is_first_try = true;
         let outcome = patience::outlast_outage(|| {
             let content =
@@ -128,7 +137,7 @@ impl Requests {
 }
 
 fn errno(error: io::Error) -> Errno {
-    if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::StorageFull) {
+    if error.kind() == io::ErrorKind::InvalidInput {
         return Errno::ENOSPC;
     }
     crate::report_io_error(&error);

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use coppice_layers::{BLOCK_BYTES, Disk};
+use coppice_layers::BLOCK_BYTES;
 use libublk::{
     UblkError, UblkFlags,
     ctrl::{UblkCtrl, UblkCtrlBuilder},
@@ -22,6 +22,7 @@ use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::queue::{self, Backing};
+use crate::throttle::Drive;
 
 const CONTROL: &str = "/dev/ublk-control";
 /// The upper half of a device's label, which tells it from other programs'. The lower half is the
@@ -66,7 +67,7 @@ impl Device {
         &self.path
     }
 
-    pub fn bind(&self, disk: Arc<Disk>) -> io::Result<()> {
+    pub fn bind(&self, disk: Arc<Drive>) -> io::Result<()> {
         *self.backing.write() = Backing::Disk(disk);
         // SAFETY: BLKFLSBUF takes no argument, and the descriptor is open.
         unsafe { drop_cached_pages(self.file.as_raw_fd()) }?;

@@ -8,12 +8,12 @@ mod queue;
 
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
-use coppice_layers::Disk;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::device::{Device, probe};
+use crate::throttle::Drive;
 
 /// A device's size is fixed when it starts, so there are spares for the sizes last asked for.
 const SIZES: usize = 2;
@@ -41,7 +41,7 @@ impl Pool {
         Ok(pool)
     }
 
-    pub async fn serve(&self, disk: Arc<Disk>) -> io::Result<Device> {
+    pub async fn serve(&self, disk: Arc<Drive>) -> io::Result<Device> {
         let device = match self.take(disk.size()) {
             Some(device) => device,
             None => Device::start(disk.size(), self.alive.token()).await?,

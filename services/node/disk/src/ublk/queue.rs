@@ -2,7 +2,6 @@
 
 use std::{io, sync::Arc};
 
-use coppice_layers::Disk;
 use libublk::{
     BufDesc, BufDescList, UblkError, UblkIORes,
     io::{UblkDev, UblkQueue},
@@ -10,14 +9,14 @@ use libublk::{
 };
 use parking_lot::RwLock;
 
-use crate::patience::outlast_outage;
+use crate::{patience::outlast_outage, throttle::Drive};
 
 const SECTOR_BYTES: u64 = 512;
 
 #[derive(Clone)]
 pub enum Backing {
     Blank,
-    Disk(Arc<Disk>),
+    Disk(Arc<Drive>),
     Gone,
 }
 
@@ -35,6 +34,8 @@ fn try_serve(id: u16, device: &UblkDev, backing: &RwLock<Backing>) -> Result<(),
     let queue = queue.submit_fetch_commands_unified(BufDescList::Slices(Some(&buffers)))?;
     queue.wait_and_handle_io(|queue, tag, _| {
         let buffer = buffers[usize::from(tag)].as_mut_slice();
+        let serving = backing.read().clone();
+        await_turn(queue.get_iod(tag), serving);
         let attempt = || {
             // A copy, so that a detach need not wait for a fetch.
             let backing = backing.read().clone();
@@ -53,6 +54,16 @@ fn try_serve(id: u16, device: &UblkDev, backing: &RwLock<Backing>) -> Result<(),
         }
     });
     Ok(())
+}
+
+/// The thread is this device's own, so nobody else waits with it.
+fn await_turn(request: &sys::ublksrv_io_desc, backing: Backing) {
+    let Backing::Disk(disk) = backing else { return };
+    let has_data = matches!(request.op_flags & 0xff, sys::UBLK_IO_OP_READ | sys::UBLK_IO_OP_WRITE);
+    let bytes = if has_data { u64::from(request.nr_sectors) * SECTOR_BYTES } else { 0 };
+    if !disk.throttle.admit(bytes) {
+        disk.throttle.wait();
+    }
 }
 
 /// Returns how many bytes of `buffer` the request moved.

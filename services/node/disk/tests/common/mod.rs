@@ -2,10 +2,12 @@
 
 mod disks;
 mod killed;
+mod rates;
 mod store;
 
 use std::{
     fs::{self, File, OpenOptions},
+    num::NonZero,
     os::unix::fs::{FileExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
@@ -13,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use coppice_disk::{Config, Server};
+use coppice_disk::{Config, Rate, Server};
 use coppice_proto::{
     Link, ids,
     internal::{
@@ -36,6 +38,7 @@ pub const DISK_BYTES: u64 = 32 << 20;
 pub const MEMORY_BYTES: u64 = 8 << 20;
 pub const UID: u32 = 70_001;
 const CACHE_BYTES: u64 = 1 << 30;
+const NO_LIMIT: Rate = Rate { bytes: NonZero::<u64>::MAX, operations: NonZero::<u32>::MAX };
 const NONE: Option<&str> = None;
 
 pub struct Node {
@@ -43,6 +46,7 @@ pub struct Node {
     pub store: Arc<Store>,
     /// For the next start.
     pub cache_bytes: u64,
+    pub rate: Rate,
     server: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
     link: Option<Link>,
     root: TempDir,
@@ -70,6 +74,7 @@ impl Node {
             runtime: Runtime::new().unwrap(),
             store,
             cache_bytes: CACHE_BYTES,
+            rate: NO_LIMIT,
             server: None,
             link: None,
             root,
@@ -86,7 +91,11 @@ impl Node {
     }
 
     pub fn config(&self) -> Config {
-        Config { cache_bytes: self.cache_bytes, ..config(self.root.path(), self.store.clone()) }
+        Config {
+            cache_bytes: self.cache_bytes,
+            rate: self.rate,
+            ..config(self.root.path(), self.store.clone())
+        }
     }
 
     pub fn restart(&mut self) {
@@ -221,6 +230,7 @@ fn config(root: &Path, store: Arc<Store>) -> Config {
         cache_bytes: CACHE_BYTES,
         layer_store: Link::new(LayerStoreServer::from_arc(store)),
         front_end: crate::FRONT_END,
+        rate: NO_LIMIT,
     }
 }
 
