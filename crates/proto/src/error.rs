@@ -9,10 +9,12 @@ use crate::v1::{Failure, Reason};
 const REASON_TRAILER: &str = "coppice-reason";
 const RETRYABLE_TRAILER: &str = "coppice-retryable";
 const PREFIX: &str = "REASON_";
+/// A message travels in a header, and a peer answers an oversized one by dropping the connection.
+const MAX_MESSAGE_BYTES: usize = 4096;
 
 impl Reason {
     pub fn error(self, message: impl Into<String>) -> Status {
-        let mut status = Status::new(self.code(), message);
+        let mut status = Status::new(self.code(), abridged(message.into()));
         let retryable = if self.is_retryable() { "true" } else { "false" };
         status.metadata_mut().insert(REASON_TRAILER, MetadataValue::from_static(self.name()));
         status.metadata_mut().insert(RETRYABLE_TRAILER, MetadataValue::from_static(retryable));
@@ -73,6 +75,17 @@ impl Reason {
     }
 }
 
+/// Keeps both ends, since a cause often comes last.
+fn abridged(mut message: String) -> String {
+    if message.len() > MAX_MESSAGE_BYTES {
+        let boundary = |from| (from..).find(|&at| message.is_char_boundary(at)).unwrap_or(from);
+        let kept = MAX_MESSAGE_BYTES / 2 - 8;
+        let middle = boundary(kept)..boundary(message.len() - kept);
+        message.replace_range(middle, " ... ");
+    }
+    message
+}
+
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
         let reason = Reason::of(&status).unwrap_or(Reason::Internal);
@@ -98,5 +111,18 @@ pub trait OrInternal<T> {
 impl<T, E: Display> OrInternal<T> for Result<T, E> {
     fn or_internal(self, doing: &str) -> tonic::Result<T> {
         self.map_err(|error| Reason::Internal.error(format!("{doing}: {error}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_message_keeps_its_ends_and_fits_in_a_header() {
+        let error = Reason::Internal.error(format!("doing {}: the cause", "€".repeat(1 << 20)));
+        let message = error.message();
+        assert!(message.starts_with("doing €") && message.ends_with("€: the cause"));
+        assert!(message.len() <= MAX_MESSAGE_BYTES);
     }
 }

@@ -5,7 +5,12 @@ use std::{
     io::{IsTerminal, stderr},
 };
 
-use tracing_subscriber::{EnvFilter, Layer, Registry, fmt};
+use tracing::{Level, Metadata};
+use tracing_subscriber::{
+    EnvFilter, Layer, Registry,
+    filter::{FilterExt, filter_fn},
+    fmt,
+};
 
 use crate::{Error, LogFormat};
 
@@ -23,5 +28,12 @@ pub fn layer(format: LogFormat) -> Result<impl Layer<Registry>, Error> {
         (LogFormat::Text, _) | (LogFormat::Auto, true) => lines.with_ansi(terminal).boxed(),
         _ => lines.json().flatten_event(true).with_current_span(false).boxed(),
     };
-    Ok(lines.with_filter(filter))
+    Ok(lines.with_filter(filter.and(filter_fn(is_discreet))))
+}
+
+/// Libraries' debug lines quote headers, tokens and request bodies, so no filter turns them on.
+fn is_discreet(line: &Metadata) -> bool {
+    *line.level() <= Level::INFO
+        || line.target().starts_with("coppice")
+        || line.target() == "access"
 }

@@ -21,6 +21,8 @@ pub const MAX_NODE_ID_BYTES: usize = 255;
 /// Of a lease's time to live, and of its grace.
 pub const MAX_LEASE_TIME: Duration = Duration::from_secs(86_400);
 pub const MAX_NAME_BYTES: usize = 128;
+/// A name, a colon and a tag.
+pub const MAX_REFERENCE_BYTES: usize = 2 * MAX_NAME_BYTES + 1;
 /// Of one template.
 pub const MAX_TAGS: usize = 100;
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
@@ -50,6 +52,11 @@ pub(crate) fn name(what: &str, name: &str) -> Result<()> {
     require(name.starts_with(plain) && name.chars().all(|c| plain(c) || "._-".contains(c)), || {
         format!("the {what} {name:?} must match [a-z0-9][a-z0-9._-]*")
     })
+}
+
+/// Of a template or snapshot to look up.
+pub(crate) fn reference(text: &str) -> Result<()> {
+    length("template", text, MAX_REFERENCE_BYTES)
 }
 
 /// Empty means no name.
@@ -102,6 +109,10 @@ pub(crate) fn lease(request: &AcquireLeaseRequest) -> Result<()> {
 
 pub(crate) fn lease_id(id: &str) -> Result<()> {
     length("lease id", id, MAX_NAME_BYTES)
+}
+
+pub(crate) fn filters(texts: [&String; 3]) -> Result<()> {
+    texts.into_iter().try_for_each(|text| length("filter", text, MAX_REFERENCE_BYTES))
 }
 
 pub(crate) fn labels(labels: &Pairs) -> Result<()> {

@@ -34,6 +34,7 @@ impl Gateway {
         filter: &ListSandboxesRequest,
     ) -> Result<ListSandboxesResponse> {
         limits::labels(&filter.labels)?;
+        limits::filters([&filter.template, &filter.lease_id, &filter.node_id])?;
         self.directory().catch_up().await?;
         self.directory().search(|index| page(index, tenant, filter))
     }

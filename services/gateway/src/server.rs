@@ -24,6 +24,8 @@ use crate::{Caller, Gateway, call, limits::MAX_WAIT};
 
 /// Calls outside this package, health and reflection, need no key.
 const PACKAGE: &str = "/coppice.";
+/// Anybody may send those, so they get far less than a key's 4 MiB.
+const KEYLESS_MESSAGE_BYTES: usize = 4096;
 const STREAM_WINDOW: u32 = 1 << 20;
 /// Large, so that streams which nobody reads do not starve the rest of their connection.
 const CONNECTION_WINDOW: u32 = 1 << 30;
@@ -62,9 +64,11 @@ impl Gateway {
         let (_reporter, health) = tonic_health::server::health_reporter();
         let routes = self
             .routes()
-            .add_service(health)
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?)
+            .add_service(health.max_decoding_message_size(KEYLESS_MESSAGE_BYTES))
+            .add_service(reflection().build_v1()?.max_decoding_message_size(KEYLESS_MESSAGE_BYTES))
+            .add_service(
+                reflection().build_v1alpha()?.max_decoding_message_size(KEYLESS_MESSAGE_BYTES),
+            )
             .prepare();
         let gateway = self.clone();
         let guarded = tower::service_fn(move |mut request: Request<Body>| {
