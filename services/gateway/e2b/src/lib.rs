@@ -23,3 +23,15 @@ pub use server::{BindError, Server};
 
 /// For room, before a 429. SDKs give up on a request after a minute.
 const MAX_WAIT: Duration = Duration::from_secs(30);
+
+/// Property tests try the same cases in every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        rng_seed,
+        cases: 1000,
+        failure_persistence: None,
+        ..<_>::default()
+    }
+}

@@ -60,6 +60,8 @@ fn sandbox_in_host<'a>(host: &'a str, domain: &str) -> Option<(&'a str, &'a str)
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     fn route(uri: &str, headers: &[(&str, &str)]) -> Option<Route> {
@@ -100,6 +102,25 @@ mod tests {
     fn impossible_ids_and_ports_are_refused() {
         for (id, port) in [("abc", "0"), ("abc", "65536"), ("a@b", "80"), ("", "80")] {
             assert_eq!(route("/", &[(SANDBOX_ID, id), (SANDBOX_PORT, port)]), None);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_host_leads_only_to_the_sandbox_and_port_that_it_spells(
+            host in r"(0|80|49983|65536|\+|-)?[0-9]?-?[aB1_.@:-]{0,3}\.?(e2b|E2B|xe2b)\.test(\.|\.x|:80|:|@x)?",
+        ) {
+            let (id, port) = match route("/", &[("host", &host)]) {
+                Some(Route::Port { id, port }) => (id, port),
+                Some(Route::Envd { id }) => (id, ENVD_PORT),
+                _ => return Ok(()),
+            };
+            prop_assert!(port > 0 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()));
+            let host = host.to_ascii_lowercase();
+            let rest = host.trim_start_matches('0').strip_prefix(&format!("{port}-{id}.e2b.test"));
+            prop_assert!(matches!(rest, Some("" | "." | ":" | ":80")), "{}", host);
         }
     }
 }

@@ -8,6 +8,8 @@ mod config;
 mod dns;
 mod egress;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod gate;
 mod host_dial;
 mod kernel;

@@ -104,6 +104,8 @@ fn sign(query: &FileQuery, operation: &str, token: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, sample::select};
+
     use super::*;
 
     /// What the SDKs make of the path `a b`, `read`, no user and the token `tok`.
@@ -124,5 +126,24 @@ mod tests {
         assert!(!allows("GET", "/files?path=a+b&path=c", "tok"));
         assert!(!allows("GET", "/files?path=a+b&username=root", "tok"));
         assert!(!allows("GET", "/files?path=a+b&signature_expiration=99999999999", "tok"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_rewriting_of_a_signed_url_makes_it_mean_anything_else(
+            pieces in vec(select(&[
+                "path=a+b", "path=a%20b", "%70ath=c", "&", "&", "&username=", "root", ":", "%3Aread",
+                "&signature=", "&signature_expiration=", "-1", "9999999999999999999", "%", "%00", "%ff", ";",
+            ][..]), 0..6),
+        ) {
+            let target = format!("/files?{}", pieces.concat());
+            prop_assert!(!allows("POST", &target, "tok") && !allows("GET", &target, ""));
+            if allows("GET", &target, "tok") {
+                let query = Query::<FileQuery>::parse(&target.parse().unwrap()).unwrap();
+                prop_assert_eq!((&*query.path, &*query.username), ("a b", ""));
+            }
+        }
     }
 }

@@ -83,7 +83,8 @@ impl Decoder for Frames {
 
 #[cfg(test)]
 mod tests {
-    use futures::stream;
+    use futures::{executor::block_on, stream};
+    use proptest::{collection::vec, prelude::*, sample::Index};
     use serde_json::json;
 
     use super::*;
@@ -108,6 +109,36 @@ mod tests {
         ] {
             let error = Messages::new(bytes.into()).next::<Value>().await.unwrap_err();
             assert!(error.message.contains(cause), "{error:?}");
+        }
+    }
+
+    /// The messages before the end or the first error, and whether it was the end.
+    fn read(bytes: &[u8], step: usize) -> (Vec<Value>, bool) {
+        let chunks: Vec<_> = bytes.chunks(step).map(|it| io::Result::Ok(it.to_vec())).collect();
+        let (mut messages, mut read) =
+            (Messages::new(Body::from_stream(stream::iter(chunks))), vec![]);
+        loop {
+            match block_on(messages.next()) {
+                Ok(Some(message)) => read.push(message),
+                last => return (read, last.is_ok()),
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_mangled_stream_reads_the_same_however_it_is_cut(
+            texts in vec(".{0,8}", 1..4),
+            damage in vec(any::<(Index, u8)>(), 0..3),
+            step in 1..9usize,
+        ) {
+            let sent: Vec<_> = texts.iter().map(|text| json!({ "a": text })).collect();
+            let mut bytes: Vec<u8> = sent.iter().flat_map(message).collect();
+            prop_assert_eq!(read(&bytes, step), (sent, true));
+            damage.iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = *byte);
+            prop_assert_eq!(read(&bytes, step), read(&bytes, bytes.len()));
         }
     }
 }

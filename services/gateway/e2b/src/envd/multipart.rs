@@ -136,7 +136,7 @@ fn unquote(quoted: &str) -> Option<(String, &str)> {
 #[cfg(test)]
 mod tests {
     use futures::{TryStreamExt, executor::block_on, stream};
-    use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
+    use proptest::{collection::vec, prelude::*, sample::select};
     use tokio_util::io::StreamReader;
 
     use super::*;
@@ -161,7 +161,19 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_mangled_form_reads_the_same_however_it_is_cut(
+            pieces in vec(select(vec![
+                &b"--b0"[..], b"\r\n--b0\r\n", b"\r\n--b0--", b"\r\n", b"\r\n\r\n", b"--", b"x", b"\xff",
+                b"Content-Disposition:", b"; filename=", b";", b"=", b"\"", b"\\", "é".as_bytes(),
+            ]), 0..30),
+            step in 1..9usize,
+        ) {
+            let body = [b"--b0\r\n", &pieces.concat()[..]].concat();
+            prop_assert_eq!(parse(&body, step).ok(), parse(&body, body.len()).ok());
+        }
 
         #[test]
         fn files_full_of_near_boundaries_come_out_whole_however_the_body_is_cut(

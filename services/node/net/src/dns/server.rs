@@ -70,3 +70,36 @@ async fn look_up(gate: &Gate, query: &Packet<'_>) -> Reply {
         _ => Reply::empty(RCODE::NotImplemented),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fuzz::{mangled, seeded};
+    use crate::{Egress, EgressConfig};
+
+    const PLAIN: &[u8] = b"id\x01\0\0\x01\0\0\0\0\0\0\x01a\x04test\0\0\x01\0\x01";
+    /// With an answer whose name is a pointer, and with options.
+    const FULL: &[u8] = b"id\x01\0\0\x01\0\x01\0\0\0\x01\x01a\x04test\0\0\x01\0\x01\
+        \xc0\x0c\0\x05\0\x01\0\0\0\x09\0\x04\x01b\xc0\x0e\0\0\x29\x10\0\0\0\0\0\0\x06\0\x0a\0\x02ab";
+
+    #[test]
+    fn a_mangled_query_gets_silence_or_a_short_answer_of_its_own() {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let _inside = runtime.enter();
+        // A closed gate asks no server.
+        let dns_server = vec![([127, 0, 0, 1], 0).into()];
+        let gate = Gate::closed(
+            Egress::new(EgressConfig { allow_private: vec![], dns_server }).unwrap().0,
+        );
+        let ask = |query: &[u8]| futures::executor::block_on(answer_datagram(&gate, query));
+        assert!(ask(PLAIN).is_some() && ask(FULL).is_some());
+        proptest!(seeded(), |(query in mangled(vec![PLAIN.into(), FULL.into()]))| {
+            if let Some(reply) = ask(&query) {
+                prop_assert!(reply.len() <= PLAIN_DATAGRAM_BYTES.into() && reply[..2] == query[..2]);
+                prop_assert!(Packet::parse(&reply).is_ok_and(|it| it.answers.is_empty()));
+            }
+        });
+    }
+}

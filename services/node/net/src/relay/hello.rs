@@ -63,9 +63,11 @@ fn named(host: Option<&str>) -> Claim {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
     use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
     use super::*;
+    use crate::fuzz::{mangled, seeded};
 
     #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
     fn tls_hello(name: &'static str) -> Vec<u8> {
@@ -128,6 +130,21 @@ mod tests {
         ];
         for (index, message) in messages.into_iter().enumerate() {
             assert_eq!(read_claim(message), Some(Claim::Hidden), "message {index}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_mangled_hello_claims_no_name_but_a_valid_one_that_it_holds(
+            message in mangled(vec![tls_hello("a.test"), b"GET / HTTP/1.1\r\nHost: a.test:80\r\n\r\n".into()]),
+        ) {
+            if let Some(Claim::Name(name)) = read_claim(&message) {
+                let (held, text) = (message.to_ascii_lowercase(), name.as_str());
+                prop_assert!(held.windows(text.len()).any(|it| it == text.as_bytes()));
+                prop_assert_eq!(Domain::parse(text), Some(name));
+            }
         }
     }
 }

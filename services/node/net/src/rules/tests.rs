@@ -3,7 +3,6 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use coppice_proto::v1;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
-use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::kernel::Fate;
@@ -125,12 +124,7 @@ fn flows() -> impl Strategy<Value = (Ipv4Addr, Vec<Domain>, Claim)> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        cases: 2000,
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::fuzz::seeded())]
 
     #[test]
     fn allowing_never_closes_and_denying_never_opens(
