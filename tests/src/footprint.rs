@@ -96,6 +96,11 @@ impl Footprint {
         self.processes.iter().filter(|process| process.is_hypervisor()).collect()
     }
 
+    /// The anonymous memory of all its processes but the hypervisors.
+    pub fn service_memory(&self) -> u64 {
+        self.processes.iter().filter(|it| !it.is_hypervisor()).map(Process::anonymous_bytes).sum()
+    }
+
     /// What this holds and `earlier` did not, one line each.
     pub fn beyond(&self, earlier: &Self) -> Vec<String> {
         let processes =

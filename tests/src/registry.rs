@@ -19,7 +19,8 @@ use crate::{PATIENCE, TestImage, paths};
 
 pub const USER: &str = "trainer";
 pub const PASSWORD: &str = "open-sesame";
-const BASIC_LOGIN: &str = "dHJhaW5lcjpvcGVuLXNlc2FtZQ==";
+pub const TOKEN: &str = "the-registrys-bearer-token";
+pub const BASIC_LOGIN: &str = "dHJhaW5lcjpvcGVuLXNlc2FtZQ==";
 const PASSWORD_HASH: &str = "$2b$04$5VR6qW0H.1fcpgGgH7dgKug55285eM./MrRFPeQhAjZGKirEBP9cm";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -179,8 +180,11 @@ fn issue_token(mut client: TcpStream) {
         .take_while(|it| !it.is_empty())
         .collect();
     let known = head.iter().any(|line| line.ends_with(BASIC_LOGIN));
-    let (status, body) =
-        if known { ("200 OK", r#"{"token":"t"}"#) } else { ("401 Unauthorized", "") };
+    let (status, body) = if known {
+        ("200 OK", json!({ "token": TOKEN }).to_string())
+    } else {
+        ("401 Unauthorized", String::new())
+    };
     let _ = write!(
         client,
         "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",

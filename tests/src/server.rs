@@ -20,6 +20,7 @@ use crate::{Footprint, PATIENCE, Shared, log::Log, paths, watchdog::Watchdog};
 pub struct Server {
     process: Option<Child>,
     flags: Vec<String>,
+    environment: Vec<(String, String)>,
     watchdog: Option<Watchdog>,
     scratch: Scratch,
 }
@@ -28,9 +29,15 @@ impl Server {
     /// Starts a private server with no pools, unless `flags` ask for them. It is started from the
     /// calling thread, and so in that thread's network namespace.
     pub fn start(flags: &[&str]) -> Self {
+        Self::start_with_variables(flags, &[])
+    }
+
+    pub fn start_with_variables(flags: &[&str], variables: &[(&str, &str)]) -> Self {
+        let environment =
+            variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         let scratch = Scratch::new("server");
         let flags = flags.iter().map(|&flag| flag.into()).collect();
-        let mut server = Self { process: None, flags, watchdog: None, scratch };
+        let mut server = Self { process: None, flags, environment, watchdog: None, scratch };
         let copied =
             configured(paths::root().join("scripts/data-dir")).arg(server.data_dir()).output();
         let copied = copied.expect("running scripts/data-dir");
@@ -59,6 +66,7 @@ impl Server {
             .env("COPPICE_LISTEN", "127.0.0.1:0")
             .env("COPPICE_SPARE_VMS", "0")
             .env("COPPICE_WARM_GUESTS", "0")
+            .envs(self.environment.iter().cloned())
             .args(&self.flags);
         command
     }

@@ -1,5 +1,6 @@
 //! What a user of `coppiced` can rely on, checked on real VMs of either hypervisor.
 mod archives;
+mod bad_input;
 mod builds;
 mod cache;
 mod catalogue;
@@ -8,12 +9,14 @@ mod cli;
 mod client;
 mod commands;
 mod discovery;
+mod doors;
 mod errors;
 mod files;
 mod fork;
 mod images;
 mod import;
 mod lifetime;
+mod metrics;
 mod pause;
 mod ports;
 mod pressure;

@@ -34,6 +34,25 @@ async fn an_address_that_the_host_gains_is_closed_at_once() {
 }
 
 #[tokio::test]
+async fn the_clusters_machines_are_closed_even_if_public_or_in_an_opened_block() {
+    let world = World::enter();
+    let egress = world.egress(&["10.9.0.0/24", "10.9.0.1:22"]);
+    let guest = StandIn::new(&egress, &[ALL, "*"], &[]).await;
+    egress.close([B, PRIVATE].into());
+    for (address, name) in [(B, "b.test"), (PRIVATE, "mirror.test")] {
+        assert_eq!(guest.get(address, name).await, None, "{name}");
+        assert!(!guest.echoes(&guest.udp(address, ECHO).await).await);
+        assert!(!world.site.was_reached(address));
+    }
+    // Only an exact opening leads to one, and their neighbours stay open.
+    for address in [PRIVATE, OTHER_PRIVATE, A] {
+        guest.greet(address).await.unwrap();
+    }
+    egress.close([PRIVATE].into());
+    assert_eq!(guest.get(B, "b.test").await, Some(B));
+}
+
+#[tokio::test]
 async fn an_allowed_name_leads_to_no_private_address() {
     let world = World::enter();
     world.zone.set("loopback.test", &[[127, 0, 0, 1].into()]);

@@ -81,6 +81,10 @@ impl World {
         Server::start(&flags(openings))
     }
 
+    pub fn coppiced_with(&self, more_flags: &[&str]) -> Server {
+        Server::start(&[&flags(&[]), more_flags].concat())
+    }
+
     /// A guest under a node of its own that has no openings.
     pub async fn guest(&self, allow: &[&str], deny: &[&str]) -> StandIn {
         StandIn::new(&self.egress(&[]), allow, deny).await
