@@ -20,6 +20,8 @@
 mod checks;
 pub mod cluster;
 mod footprint;
+#[cfg(test)]
+mod guarantees;
 mod guest;
 pub mod image;
 mod log;
