@@ -1,6 +1,6 @@
 //! envd's one port, open to the host alone.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, net::IpAddr, sync::Arc, time::Duration};
 
 use coppice_proto::{
     CHUNK_BYTES,
@@ -40,12 +40,7 @@ pub async fn serve(machine: Machine) -> io::Result<()> {
     let commands = if machine.builder { None } else { Some(CommandService::new(guest.clone())?) };
     let files = (!machine.builder).then(|| FileService::new(guest.clone()));
     let control = ControlService::new(machine, guest.clone(), commands.clone());
-    let router = Server::builder()
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_frame_size(CHUNK_BYTES as u32)
-        .max_concurrent_streams(MAX_STREAMS)
-        .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS as usize))
+    let router = server()
         .add_service(EnvdServer::new(control))
         .add_optional_service(commands.map(CommandsServer::new))
         .add_optional_service(files.map(FilesServer::new))
@@ -53,18 +48,36 @@ pub async fn serve(machine: Machine) -> io::Result<()> {
         .add_service(MonitorServer::new(MonitorService(guest)));
     let listener = TcpListener::bind((GUEST_ADDRESS, ENVD_PORT)).await.doing("listening")?;
     println!("{READY_LINE}");
-    router.serve_with_incoming(from_host(listener)).await.map_err(io::Error::other)
+    // Only root can send from the host's address, and replies to it leave the guest.
+    let host = only_from(HOST_ADDRESS.into(), listener);
+    router.serve_with_incoming(host).await.map_err(io::Error::other)
 }
 
-/// Only root can send from the host's address, and replies to it leave the guest.
-fn from_host(listener: TcpListener) -> impl Stream<Item = io::Result<TcpStream>> {
+pub async fn serve_commands(listener: std::net::TcpListener) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    let own = listener.local_addr()?.ip();
+    let router = server().add_service(CommandsServer::new(CommandService::new(Arc::default())?));
+    let callers = only_from(own, TcpListener::from_std(listener)?);
+    router.serve_with_incoming(callers).await.map_err(io::Error::other)
+}
+
+fn server() -> Server {
+    Server::builder()
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(CHUNK_BYTES as u32)
+        .max_concurrent_streams(MAX_STREAMS)
+        .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS as usize))
+}
+
+fn only_from(caller: IpAddr, listener: TcpListener) -> impl Stream<Item = io::Result<TcpStream>> {
     async_stream::stream! {
         loop {
             match listener.accept().await {
                 Ok((stream, peer)) => {
                     // Without lingering no closed connection stays to collide with a new one.
                     let tuned = stream.set_zero_linger().and(stream.set_nodelay(true));
-                    if peer.ip() == HOST_ADDRESS && tuned.is_ok() {
+                    if peer.ip() == caller && tuned.is_ok() {
                         yield Ok(stream);
                     }
                 }

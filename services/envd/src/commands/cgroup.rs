@@ -32,10 +32,26 @@ pub struct Cgroup {
     path: PathBuf,
     pub directory: File,
     events: File,
-    memory_events: File,
-    /// A write resets what this descriptor reads to the present use.
-    memory_peak: File,
+    /// Absent where the memory controller is off.
+    memory: Option<Memory>,
     killed: AtomicBool,
+}
+
+struct Memory {
+    events: File,
+    /// A write resets what this descriptor reads to the present use.
+    peak: File,
+}
+
+impl Memory {
+    fn open(cgroup: &Path) -> io::Result<Option<Self>> {
+        let events = match File::open(cgroup.join("memory.events")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            events => events?,
+        };
+        let peak = File::options().read(true).write(true).open(cgroup.join("memory.peak"))?;
+        Ok(Some(Self { events, peak }))
+    }
 }
 
 impl Cgroups {
@@ -56,8 +72,7 @@ impl Cgroups {
         Ok(Arc::new(Cgroup {
             directory: File::open(&path)?,
             events: File::open(path.join("cgroup.events"))?,
-            memory_events: File::open(path.join("memory.events"))?,
-            memory_peak: File::options().read(true).write(true).open(path.join("memory.peak"))?,
+            memory: Memory::open(&path)?,
             killed: AtomicBool::new(false),
             path,
         }))
@@ -89,11 +104,11 @@ impl Cgroup {
     }
 
     pub fn ran_out_of_memory(&self) -> bool {
-        count(&self.memory_events, "oom_kill ").is_ok_and(|kills| kills > 0)
+        self.memory.as_ref().is_some_and(|it| count(&it.events, "oom_kill ").unwrap_or(0) > 0)
     }
 
     pub fn peak_memory(&self) -> u64 {
-        count(&self.memory_peak, "").unwrap_or(0)
+        self.memory.as_ref().map_or(0, |it| count(&it.peak, "").unwrap_or(0))
     }
 
     /// A spare has seen no kill of either kind. That keeps its count of them at zero, and some
@@ -101,7 +116,7 @@ impl Cgroup {
     fn reset(&self) -> bool {
         !self.killed.load(Relaxed)
             && !self.ran_out_of_memory()
-            && self.memory_peak.write_at(b"0", 0).is_ok()
+            && self.memory.as_ref().is_none_or(|it| it.peak.write_at(b"0", 0).is_ok())
             && self.peak_memory() <= MAX_LEFT_BYTES
     }
 

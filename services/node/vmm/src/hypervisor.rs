@@ -32,6 +32,9 @@ pub trait Hypervisor: Send + Sync {
     /// that succeeded. So the diff of a failed call can be thrown away.
     async fn save(&mut self, diff: &Diff) -> Result<()>;
 
+    /// As `save`, but writes every page and syncs the file. The next `save` misses nothing.
+    async fn save_full(&mut self, file: &Diff) -> Result<()>;
+
     /// Whether a process that exited successfully did so for its guest. Cancel-safe.
     async fn ended_by_guest(&mut self) -> bool;
 }

@@ -1,15 +1,17 @@
 //! One hypervisor process in its jail, and the guest in it.
 
-use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
+use bytes::Bytes;
 use coppice_proto::guest::BUILDER_ARGUMENT;
 use tokio::time::timeout;
 
 use crate::console::{Console, Stage};
 use crate::diffs::{DiffPath, Shelf};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::hypervisor::Hypervisor;
 use crate::jail::Jail;
 use crate::launcher::MIN_MEMORY_MIB;
@@ -126,6 +128,18 @@ impl Vm {
         outcome?;
         let memory_diffs = parts.diffs.iter().map(|diff| diff.0.clone()).collect();
         Ok(Capture { memory_diffs, device_state: parts.jail.state()? })
+    }
+
+    /// Saves all of a paused guest's memory as `memory_file`, on the filesystem of `Config::spill`,
+    /// and returns its device state. The benchmark compares `capture` with this.
+    pub async fn save_full(&mut self, memory_file: &Path) -> Result<Bytes> {
+        let Parts { hypervisor, jail, .. } = self.parts();
+        let on_disk = jail.site.shelves.0.last().expect("there is always a shelf");
+        let file = on_disk.create(jail.uid)?;
+        let outcome = timeout(REQUEST_DEADLINE, hypervisor.save_full(&file)).await;
+        hypervisor.process().explain("saving", REQUEST_DEADLINE, outcome.ok()).await?;
+        fs::rename(&file.finish().0, memory_file).at("create", memory_file)?;
+        jail.state()
     }
 
     /// Waits for the process to end. Cancel-safe, and can be asked again.

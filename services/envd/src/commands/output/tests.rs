@@ -1,4 +1,3 @@
-
 use super::*;
 
 fn pattern(from: u64, length: usize) -> Vec<u8> {

@@ -133,6 +133,13 @@ impl Hypervisor for Firecracker {
         outcome
     }
 
+    async fn save_full(&mut self, file: &Diff) -> Result<()> {
+        self.dirty_set_lost = true;
+        let outcome = self.save(file).await;
+        self.dirty_set_lost = true;
+        outcome
+    }
+
     async fn ended_by_guest(&mut self) -> bool {
         // Nothing else makes Firecracker exit successfully.
         true

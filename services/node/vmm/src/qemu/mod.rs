@@ -77,6 +77,17 @@ impl Qemu {
         Ok(())
     }
 
+    /// Returns the memory, which is still to be saved.
+    async fn save_devices(&mut self) -> Result<Arc<GuestMemory>> {
+        let memory = self.memory.clone();
+        let memory =
+            memory.ok_or_else(|| Error::Unsupported("there is no guest to save".into()))?;
+        // The one command that saves devices without memory. It needs no Xen.
+        let arguments = json!({ "filename": jail::STATE, "live": false });
+        self.qmp.call("xen-save-devices-state", arguments).await?;
+        Ok(memory)
+    }
+
     async fn memory_address(&mut self) -> Result<u64> {
         let request = "gpa2hva 0";
         let answer =
@@ -150,18 +161,18 @@ impl Hypervisor for Qemu {
     }
 
     async fn save(&mut self, diff: &Diff) -> Result<()> {
-        let memory = self.memory.clone();
-        let memory =
-            memory.ok_or_else(|| Error::Unsupported("there is no guest to save".into()))?;
-        // The one command that saves devices without memory. It needs no Xen.
-        let arguments = json!({ "filename": jail::STATE, "live": false });
-        self.qmp.call("xen-save-devices-state", arguments).await?;
+        let memory = self.save_devices().await?;
         let (saved, file) = (self.saved.clone(), diff.file.clone());
         let changes =
             blocking(move || memory.write_changes(&saved, &file).context("save changed pages"))
                 .await?;
         Arc::make_mut(&mut self.saved).extend(changes);
         Ok(())
+    }
+
+    async fn save_full(&mut self, file: &Diff) -> Result<()> {
+        let (memory, file) = (self.save_devices().await?, file.file.clone());
+        blocking(move || memory.write_all(&file).context("save all pages")).await
     }
 
     async fn ended_by_guest(&mut self) -> bool {

@@ -40,6 +40,15 @@ impl GuestMemory {
         })
     }
 
+    pub fn write_all(&self, file: &File) -> io::Result<()> {
+        let mut buffer = vec![0; BATCH_PAGES * PAGE_BYTES];
+        for offset in (0..self.bytes).step_by(buffer.len()) {
+            self.memory.read_exact_at(&mut buffer, self.first_page * PAGE_BYTES as u64 + offset)?;
+            file.write_all_at(&buffer, offset)?;
+        }
+        file.sync_all()
+    }
+
     /// Writes the pages that differ from `known` to `diff`, and returns their hashes.
     pub fn write_changes(&self, known: &Hashes, diff: &File) -> io::Result<Hashes> {
         let offset = |page: u64| page * PAGE_BYTES as u64;
