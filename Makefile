@@ -14,7 +14,8 @@ TESTING = CARGO=$(CARGO) COPPICE_ASSETS=$(CURDIR)/target/test-assets
 
 MAKEFLAGS += --no-print-directory
 .SILENT:
-.PHONY: cluster cluster-down test-compose
+.PHONY: bench-rig bench-images bench-scale
+.PHONY: cluster cluster-down test-compose test-faults test-soak
 .PHONY: package test-install help demo serve bench build build-cluster programs assets initramfs packages \
 	test-packages test-assets lint test test-unit test-qemu test-cluster test-firecracker test-e2b test-python
 
@@ -38,12 +39,24 @@ test-compose: build-cluster ## run the demo against a throwaway compose cluster
 	$(RELEASE) --bin coppice-demo
 	deploy/compose/cluster test
 
-bench: build target/bench-python/installed ## time create, exec, snapshot, fork and images; ARGS are coppice-bench's flags
+bench: build target/bench-python/installed ## measure Coppice beside its references; ARGS are coppice-bench's flags
+	scripts/packages bench
 	$(RELEASE) --bin coppice-bench
-	scripts/with-coppiced coppice-bench --e2b-python target/bench-python/bin/python $(ARGS)
+	target/release/coppice-bench --e2b-python target/bench-python/bin/python $(ARGS)
+
+bench-rig: build test-assets ## the same on Firecracker and ublk, in the rig
+	$(RELEASE) --bin coppice-bench
+	COPPICE_ASSETS=$(CURDIR)/target/test-assets target/release/coppice-bench --rig --output target/bench-rig.json $(ARGS)
+
+bench-images: build ## time image pulls and cold starts
 	scripts/assets/registry
 	cargo build --locked --target-dir target --workspace --example images
 	COPPICE_ASSETS=target/assets COPPICE_HYPERVISOR=$${COPPICE_HYPERVISOR:-auto} target/debug/examples/images
+
+bench-scale: build-cluster ## creates a second through a real control plane; ARGS are coppice-scale's flags
+	scripts/assets/servers
+	$(RELEASE) --bin coppice-scale
+	target/release/coppice-scale $(ARGS)
 
 build: packages ## coppiced and coppice in target/release, and all that they boot
 	$(MAKE) -j2 programs assets $(MEANWHILE)
@@ -97,6 +110,12 @@ test-qemu: build test-assets ## end-to-end tests on QEMU and FUSE; ARGS filter t
 
 test-cluster: build-cluster test-assets ## a real cluster's own tests, and the end-to-end and E2B tests through one
 	$(TESTING) scripts/test cluster $(ARGS)
+
+test-faults: build-cluster test-assets ## a random workload under faults; TEST_SEED, TEST_OPERATIONS and TEST_FAULTS choose it
+	$(TESTING) scripts/test faults
+
+test-soak: build-cluster test-assets ## no service grows over TEST_LIFECYCLES sandboxes; not part of `make test`
+	$(TESTING) scripts/test soak
 
 test-firecracker: build test-assets ## end-to-end tests on Firecracker, jailer, KVM and ublk
 	$(TESTING) scripts/test firecracker $(ARGS)

@@ -31,7 +31,7 @@ def main() -> None:
         return size
 
     def fetch(size: int) -> int:
-        proxy.request("GET", f"/{size}", headers={"Host": sandbox.get_host(PORT)})
+        proxy.request("GET", f"/zeros/{size}", headers={"Host": sandbox.get_host(PORT)})
         return len(proxy.getresponse().read())
 
     operations: dict[str, Callable[[int], int]] = {

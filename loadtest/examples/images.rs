@@ -1,64 +1,68 @@
-//! Times pulls and cold starts. It needs a registry and an empty cache, so unlike `coppice-bench`
-//! it starts servers of its own.
+//! Times pulls and cold starts. It needs a registry and an empty cache, so it starts servers of
+//! its own.
 
-use std::{
-    fs::{self, File},
-    time::Duration,
-};
+use std::{fs, time::Instant};
 
 use anyhow::{Result, ensure};
 use coppice_bench::{
     report::Report,
-    samples::{Sampler, Samples, timed},
+    row::Row,
+    samples::{MIB, milliseconds_since, timed},
 };
 use coppice_client::{Client, Command, v1};
 use coppice_tests::{Registry, Server, TestImage, paths, registry::Auth};
 
-const ADDED_BYTES: usize = 10 << 20;
+const ADDED_BYTES: usize = 10 * MIB;
+const ROUNDS: usize = 5;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let registry = Registry::start(Auth::Open);
     let mut server = Server::start(&["--allow-private", &registry.address]);
     let client = server.client().await;
-    let mut report = Report::begin(client.describe().await?);
-    let once = |took: Duration| Samples(vec![took.as_secs_f64() * 1e3]);
+    let mut report = Report { platform: client.describe().await?.into(), ..Report::default() };
+    let mut rows = Vec::new();
+    let mut add = |name: &str, samples: Vec<f64>| {
+        report.samples.insert(name.into(), samples);
+        rows.push(Row::new(name, name));
+    };
 
     let (mut image, tar) = (TestImage::empty(), paths::assets().join("base.tar"));
     image.add_blob(&tar);
-    let (base, size) = (registry.push("base", &image), File::open(tar)?.metadata()?.len());
-    report.compare("pull Debian", size as usize, &once(pull(&client, &base).await?), None);
+    let (base, mib) = (registry.push("base", &image), tar.metadata()?.len() >> 20);
+    add(&format!("pull Debian, {mib} MiB"), vec![pull(&client, &base).await?]);
     image.add_file("added", &Vec::from_iter(rand::random_iter().take(ADDED_BYTES)));
     let task = registry.push("task", &image);
-    report.add("pull 10 MiB more", &once(pull(&client, &task).await?));
-    report.add("image, first create", &once(create(&client, &task).await?));
+    add("pull 10 MiB more", vec![pull(&client, &task).await?]);
+    add("image, first create", vec![create(&client, &task).await?]);
 
-    let sampler = Sampler { budget: Duration::ZERO };
-    let [warm, cold] = sampler
-        .take(async || {
-            server.stop();
-            fs::remove_dir_all(server.data_dir().join("cache"))?;
-            server.start_again();
-            let client = server.client().await;
-            let cold = create(&client, &task).await?;
-            Ok([create(&client, &task).await?, cold])
-        })
-        .await?;
-    report.add("image, empty cache", &cold);
-    report.add("image, warm cache", &warm);
-    Ok(fs::write(paths::root().join("target/bench-images.json"), format!("{:#}\n", report.json()))?)
+    let (mut cold, mut warm) = (Vec::new(), Vec::new());
+    for _ in 0..=ROUNDS {
+        server.stop();
+        fs::remove_dir_all(server.data_dir().join("cache"))?;
+        server.start_again();
+        let client = server.client().await;
+        cold.push(create(&client, &task).await?);
+        warm.push(create(&client, &task).await?);
+    }
+    // The first round only warms up.
+    add("image, empty cache", cold.split_off(1));
+    add("image, warm cache", warm.split_off(1));
+    println!("{}", report.markdown(&rows));
+    let json = format!("{:#}\n", report.json(&rows));
+    Ok(fs::write(paths::root().join("target/bench-images.json"), json)?)
 }
 
-async fn pull(client: &Client, image: &v1::Image) -> Result<Duration> {
+async fn pull(client: &Client, image: &v1::Image) -> Result<f64> {
     let request = v1::PullRequest { image: Some(image.clone()), ..<_>::default() };
-    timed(async { Ok(client.pull(request, drop).await.map(drop)?) }).await
+    timed(client.pull(request, drop)).await
 }
 
-async fn create(client: &Client, image: &v1::Image) -> Result<Duration> {
-    let began = std::time::Instant::now();
+async fn create(client: &Client, image: &v1::Image) -> Result<f64> {
+    let began = Instant::now();
     let sandbox = client.create_from_image(image.clone()).await?;
     ensure!(sandbox.exec(Command::argv(["true"])).await?.success(), "`true` failed");
-    let took = began.elapsed();
+    let took = milliseconds_since(began);
     sandbox.delete().await?;
     Ok(took)
 }

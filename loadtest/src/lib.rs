@@ -1,4 +1,6 @@
-//! What the benchmarks share. `docs/benchmarks.md` gives their method.
+//! What the benchmarks share. `docs/performance.md` gives their method.
 
+pub mod plot;
 pub mod report;
+pub mod row;
 pub mod samples;

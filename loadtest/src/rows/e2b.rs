@@ -1,6 +1,6 @@
 //! Drives `e2b_rows.py`, which does its own timing.
 
-use std::{path::Path, process::Stdio, time::Duration};
+use std::{path::Path, process::Stdio};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -8,7 +8,7 @@ use tokio::{
     process::{Child, ChildStdin, ChildStdout, Command},
 };
 
-use crate::data_path::Operation;
+use super::data_path::Operation;
 
 pub struct Sdk {
     requests: ChildStdin,
@@ -19,7 +19,7 @@ pub struct Sdk {
 impl Sdk {
     pub fn start(python: &Path, sandbox_id: &str) -> Result<Self> {
         let mut python = Command::new(python)
-            .args(["-c", include_str!("../e2b_rows.py"), sandbox_id])
+            .args(["-c", include_str!("../../e2b_rows.py"), sandbox_id])
             // The native client goes direct, so the SDK must too.
             .env("no_proxy", "*")
             .env("NO_PROXY", "*")
@@ -34,7 +34,8 @@ impl Sdk {
         Ok(Self { requests, times: BufReader::new(times).lines(), _python: python })
     }
 
-    pub async fn time(&mut self, operation: Operation, bytes: usize) -> Result<Duration> {
+    /// In milliseconds.
+    pub async fn time(&mut self, operation: Operation, bytes: usize) -> Result<f64> {
         const FAILED: &str = "the E2B SDK failed; its message is above";
         let name = match operation {
             Operation::Exec => "exec",
@@ -44,6 +45,6 @@ impl Sdk {
         };
         self.requests.write_all(format!("{name} {bytes}\n").as_bytes()).await.context(FAILED)?;
         let seconds = self.times.next_line().await?.context(FAILED)?;
-        Ok(Duration::try_from_secs_f64(seconds.parse()?)?)
+        Ok(seconds.parse::<f64>()? * 1e3)
     }
 }
