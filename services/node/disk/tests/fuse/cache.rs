@@ -137,7 +137,7 @@ fn attaches_that_race_with_eviction_read_the_right_data() {
 }
 
 #[test]
-fn a_full_cache_fails_writes_and_uploads_but_loses_nothing() {
+fn a_full_cache_holds_up_writes_and_fails_uploads_but_loses_nothing() {
     let mut node = Node::start();
     node.stop();
     let (tmpfs, cache) = (Some("tmpfs"), node.path("cache"));
@@ -147,14 +147,18 @@ fn a_full_cache_fails_writes_and_uploads_but_loses_nothing() {
     volume.write(0, &vec![7; 600_000]);
     fs::write(cache.join("ballast"), vec![1; 2 << 20]).unwrap_err();
 
-    let write = std::os::unix::fs::FileExt::write_at(&volume.open(), &[1; 4096], 1 << 20);
-    assert_eq!(write.unwrap_err().raw_os_error(), Some(libc::ENOSPC));
+    let writer = node.attach(&Stacks::default());
+    let file = writer.open();
+    let write = std::thread::spawn(move || std::os::unix::fs::FileExt::write_at(&file, b"late", 0));
     let diff = node.diff("tmpfs", &[(3, 9)]);
     let stacks = node.capture(&volume, &[&diff], b"devices").unwrap().stacks.unwrap();
     assert_is_snapshot(&node.attach(&stacks));
     assert_fails(node.upload(&stacks), Reason::Unavailable, "disk is full");
+    assert!(!write.is_finished());
 
     fs::remove_file(cache.join("ballast")).unwrap();
+    write.join().unwrap().unwrap();
+    assert_eq!(writer.read(0, 4), b"late");
     node.upload(&stacks).unwrap();
     assert_is_snapshot(&Node::with_store(node.store.clone()).attach(&stacks));
     node.stop();
