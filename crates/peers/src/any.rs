@@ -21,6 +21,8 @@ use crate::{Contact, PATIENCE, Peers, none_in_reach};
 
 /// How long an instance that failed a call is the last choice.
 const SHUNNED_FOR: Duration = Duration::from_secs(10);
+/// The one call whose repeat would answer otherwise, so that `UNAVAILABLE` would mislead.
+const NOT_REPEATABLE: &str = ".Catalog/Delete";
 
 pub async fn call(peers: Peers, role: Role, request: Request<Body>) -> Result<Response<Body>> {
     let contacts = timeout(PATIENCE, choices(&peers, role)).await.unwrap_or_default();
@@ -33,6 +35,10 @@ pub async fn call(peers: Peers, role: Role, request: Request<Body>) -> Result<Re
             Ok(answer) => return Ok(answer),
             Err(error) => {
                 *contact.failed_at.lock() = Some(Instant::now());
+                // Without a reason, it may have run.
+                if Reason::of(&error).is_none() && head.uri.path().ends_with(NOT_REPEATABLE) {
+                    return Err(error);
+                }
                 let cause = format!("{} is out of reach: {}", role.name(), error.message());
                 failure = Reason::Unavailable.error(cause);
             }

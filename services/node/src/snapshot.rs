@@ -12,7 +12,7 @@ use coppice_proto::{
 use coppice_records::{Guard, Stored, Transaction, keys};
 use futures::FutureExt;
 use sha2::{Digest, Sha256};
-use tonic::Result;
+use tonic::{Result, Status};
 
 use crate::{Node, guest::Captured, slots::RETRY_AFTER};
 
@@ -31,7 +31,13 @@ impl Node {
     pub(crate) async fn take_snapshot(self, request: NodeSnapshotRequest) -> Result<Snapshot> {
         let id = request.snapshot.as_ref().map(|it| it.sandbox_id.clone()).unwrap_or_default();
         let record = self.ask(&id, |owner| owner.snapshot(request).boxed()).await?;
-        Ok(self.complete(record).await?.snapshot.unwrap_or_default())
+        let withdrawn = |error: Status| match Reason::of(&error) {
+            Some(Reason::SnapshotNotFound) => {
+                Reason::Unavailable.error("an earlier try of this call failed, and withdrew it")
+            }
+            _ => error,
+        };
+        Ok(self.complete(record).await.map_err(withdrawn)?.snapshot.unwrap_or_default())
     }
 
     /// Makes a node-local snapshot durable.
