@@ -37,3 +37,9 @@ pub(crate) fn scratch() -> PathBuf {
 fn programs() -> PathBuf {
     chosen("COPPICE_PROGRAMS", "target/release")
 }
+
+/// A number that the environment may choose, such as a seed.
+pub fn chosen_number(variable: &str, default: u64) -> u64 {
+    let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{variable} is no number"));
+    std::env::var(variable).map_or(default, parse)
+}

@@ -15,10 +15,12 @@
 mod door;
 mod faults;
 mod inspect;
+mod mishaps;
 mod network;
 mod party;
 mod seed;
 mod services;
+mod stored;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
