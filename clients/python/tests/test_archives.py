@@ -79,3 +79,10 @@ def test_broken_and_oversized_archives_are_refused(tmp_path):
             unpack(io.BytesIO(broken), tmp_path, 1 << 20)
     with pytest.raises(coppice.TooLarge):
         unpack(tar(*((DIRTYPE, str(n), "") for n in range(300))), tmp_path, 1 << 20)
+
+
+def test_an_endless_name_is_refused_unread(tmp_path):
+    header = tarfile.TarInfo("name")
+    header.type, header.size = tarfile.GNUTYPE_LONGNAME, 1 << 30
+    with pytest.raises(coppice.BadArchive, match="header of over"):
+        unpack(io.BytesIO(header.tobuf()), tmp_path, 1 << 40)

@@ -183,7 +183,7 @@ async fn stop(kill: impl Future<Output = coppice_client::Result<()>>) -> Result<
 
 /// Takes over the signals that ask a program to stop, and resolves to the code that a shell would
 /// report for the first one.
-fn interruption() -> io::Result<impl Future<Output = i32>> {
+pub fn interruption() -> io::Result<impl Future<Output = i32>> {
     let mut kinds = vec![SignalKind::interrupt(), SignalKind::terminate()];
     // `nohup` takes the terminal away, and its wish to ignore a hang-up must stand.
     kinds.extend(std::io::stdin().is_terminal().then(SignalKind::hangup));

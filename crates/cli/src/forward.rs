@@ -47,7 +47,16 @@ async fn serve(listener: TcpListener, sandbox: &Sandbox, port: u16, format: Form
     loop {
         tokio::select! {
             accepted = listener.accept(), if open.len() < CONNECTIONS_AT_ONCE => {
-                let (connection, _) = accepted.context("accepting a connection")?;
+                let connection = match accepted.context("accepting a connection") {
+                    Ok((connection, _)) => connection,
+                    // Out of descriptors, most likely, until a connection ends.
+                    Err(error) if !open.is_empty() => {
+                        format.failure(&error);
+                        open.next().await;
+                        continue;
+                    }
+                    Err(error) => return Err(error),
+                };
                 open.push(async move {
                     connection.set_nodelay(true)?;
                     sandbox.tunnel(port).await?.join(connection).await

@@ -106,7 +106,16 @@ impl Fork {
     }
 }
 
+/// A sandbox whose id cannot be printed is deleted.
 async fn show(sandbox: Sandbox, format: Format) -> Result<()> {
+    let shown = print(&sandbox, format).await;
+    if shown.is_err() {
+        let _ = sandbox.delete().await;
+    }
+    shown
+}
+
+async fn print(sandbox: &Sandbox, format: Format) -> Result<()> {
     let mut record = v1::Sandbox::default();
     if format.json {
         record =
@@ -139,7 +148,7 @@ async fn leaving_no_strays(
 ) -> Result<()> {
     let outcome = tokio::select! {
         outcome = explaining_the_wait(client, format, start) => outcome,
-        _ = ctrl_c() => Err(anyhow!("interrupted")),
+        _ = crate::exec::interruption()? => Err(anyhow!("interrupted")),
     };
     tokio::select! {
         _ = timeout(SWEEP_DEADLINE, client.swept()) => {}

@@ -10,6 +10,7 @@ use std::{
 };
 
 use tar::{Archive, Entry, EntryType};
+use tempfile::NamedTempFile;
 
 use crate::{Error, Result};
 
@@ -85,16 +86,18 @@ impl Unpacking {
             match entry.header().entry_type() {
                 EntryType::Regular | EntryType::GNUSparse => {
                     let (mode, modified) = (entry.header().mode()?, entry.header().mtime()?);
-                    let mut file = File::create(path)?;
-                    if io::copy(entry, &mut file)? != entry.size() {
-                        return Err(Error::Archive("it is cut short".into()));
+                    if path.metadata().is_ok_and(|it| !it.is_file()) {
+                        return copy_whole(entry, &File::create(path)?).map(|()| false);
                     }
-                    if file.metadata()?.is_file() {
-                        file.set_permissions(Permissions::from_mode(mode & 0o777))?;
-                        let time =
-                            SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(modified));
-                        time.map(|time| file.set_modified(time)).transpose()?;
-                    }
+                    // A download that fails leaves the old file as it was.
+                    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+                    let draft = NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+                    let file = draft.as_file();
+                    copy_whole(entry, file)?;
+                    file.set_permissions(Permissions::from_mode(mode & 0o777))?;
+                    let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(modified));
+                    time.map(|time| file.set_modified(time)).transpose()?;
+                    draft.persist(path).map_err(io::Error::from)?;
                 }
                 EntryType::Symlink if self.outward_links => {
                     symlink(entry.link_name()?.unwrap_or_default(), path)?;
@@ -167,6 +170,13 @@ fn leads_inside(link: &Path, target: &Path) -> bool {
     let climbs = parts.clone().take_while(|part| *part == Component::ParentDir).count();
     climbs < link.components().count()
         && parts.by_ref().skip(climbs).all(|part| matches!(part, Component::Normal(_)))
+}
+
+fn copy_whole(entry: &mut Entry<Rationed>, mut file: &File) -> Result<()> {
+    if io::copy(entry, &mut file)? != entry.size() {
+        return Err(Error::Archive("it is cut short".into()));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

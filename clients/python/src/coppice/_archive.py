@@ -18,6 +18,14 @@ from coppice.errors import BadArchive, TooLarge
 # What an entry counts as, besides its content, so that empty ones are limited too.
 ENTRY_BYTES = 4096
 DEEPEST = 256
+LONGEST_HEADER = 64 << 10
+_EXTENSIONS = {
+    tarfile.GNUTYPE_LONGLINK,
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.SOLARIS_XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.XHDTYPE,
+}
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # What an archive's own entries can cause. A full disk, say, is not the guest's doing.
 _ITS_FAULT = {
@@ -33,6 +41,15 @@ _ITS_FAULT = {
 }
 
 
+class _Header(tarfile.TarInfo):
+    """`tarfile` reads a long name or extended header into memory, whatever size it claims."""
+
+    def _proc_member(self, tar: tarfile.TarFile) -> object:
+        if self.type in _EXTENSIONS and self.size > LONGEST_HEADER:
+            raise BadArchive(f"the archive has a header of over {LONGEST_HEADER} bytes")
+        return super()._proc_member(tar)  # type: ignore[misc]
+
+
 def pack(source: Path, into: IO[bytes]) -> None:
     """A directory's contents, or one file under its name."""
     entries = sorted(source.iterdir()) if source.is_dir() else [source]
@@ -46,7 +63,7 @@ def unpack(archive: IO[bytes], destination: Path, max_bytes: int) -> list[str]:
     destination.mkdir(parents=True, exist_ok=True)
     root, left_out = os.open(destination, os.O_RDONLY | os.O_DIRECTORY), []
     try:
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
+        with tarfile.open(fileobj=archive, mode="r:", tarinfo=_Header) as tar:
             for entry in tar:
                 parts = _parts(entry.name)
                 # A sparse file is larger than its share of the archive.

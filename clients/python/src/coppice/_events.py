@@ -13,7 +13,7 @@ from coppice.errors import ConnectionLost, CoppiceError
 from coppice.types import Event
 
 # Nodes' events overtake each other, so a new connection begins this far before the latest seen.
-OVERLAP_NANOS = 5 * 10**9
+OVERLAP_NANOS = 30 * 10**9
 REMEMBERED = 100_000
 BUFFERED = 1024
 

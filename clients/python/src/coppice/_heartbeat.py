@@ -52,6 +52,9 @@ async def beat(rpc: Rpc, lease: LeaseInfo, wanted: Callable[[], bool] = lambda: 
                 rpc.lease_lost = error
                 return
             except CoppiceError as error:
+                if error.reason == "UNAUTHENTICATED":
+                    _io.log.warning("%s will lapse, as its key is refused: %s", lease.id, error)
+                    return
                 _io.log.debug("could not renew %s: %s", lease.id, error)
             finally:
                 renewal.cancel()

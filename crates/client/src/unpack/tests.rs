@@ -91,7 +91,10 @@ fn one_file_goes_to_its_destination_whatever_the_guest_calls_it() {
     Unpacking::default().file(&tar[..], &path).unwrap();
     assert_eq!((fs::read(&path).unwrap(), mode(path)), (b"first".into(), 0o555));
     assert_eq!(fs::read_dir(&root).unwrap().count(), 1);
-    assert!(Unpacking::default().file(&tar[..514], &root.path().join("cut")).is_err());
+    let old = root.path().join("old");
+    fs::write(&old, "kept").unwrap();
+    assert!(Unpacking::default().file(&tar[..514], &old).is_err());
+    assert_eq!(fs::read_to_string(old).unwrap(), "kept");
 }
 
 #[test]
