@@ -210,7 +210,7 @@ impl Driver<'_> {
         let why: String = why.chars().take(200).collect();
         for row in group.rows(&self.options.settings) {
             if self.report.series(&row.series).is_empty() {
-                self.report.notes.entry(row.series).or_insert_with(|| why.clone());
+                self.report.notes.insert(row.series, why.clone());
             }
         }
     }

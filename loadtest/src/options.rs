@@ -29,8 +29,8 @@ pub struct Options {
 
 #[derive(Args, Clone, Serialize, Deserialize)]
 pub struct Settings {
-    /// Samples of a row. A fork to 16 gets two fifths of them, and the slowest rows one fifth
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..=1000))]
+    /// Samples of a row. Slow rows get a third of them, and the slowest a fifth
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u16).range(1..=1000))]
     pub rounds: u16,
     /// Quick rows are sampled for at least this long
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u64).range(..=120))]

@@ -158,7 +158,7 @@ impl Bench {
         let rounds = usize::from(self.settings.rounds);
         let wanted = match cost {
             Cost::Slight | Cost::Moderate => rounds,
-            Cost::High => (2 * rounds).div_ceil(5),
+            Cost::High => rounds.div_ceil(3),
             Cost::Highest => rounds.div_ceil(5),
         };
         wanted.saturating_sub(self.rounds_done.get(first_series).copied().unwrap_or(0))

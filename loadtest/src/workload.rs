@@ -34,7 +34,7 @@ impl Shell for Sandbox {
 pub enum Workload {
     /// Write 4 MiB of random bytes to a file
     File,
-    /// Run six modules of CPython's test suite
+    /// Run five modules of CPython's test suite
     Cpython,
 }
 

@@ -14,8 +14,8 @@ use crate::{
     workload::Shell,
 };
 
-/// Enough to empty the default pool several times over, were it not refilled.
-const CREATES_PER_ROUND: usize = 2;
+/// By default enough to empty the pool several times over, were it not refilled.
+const CREATES_PER_ROUND: usize = 3;
 
 pub fn rows() -> Vec<Row> {
     vec![Row::new("create", "create, pool hit").beside("warm command", "create.warm").at_most(2.0)]

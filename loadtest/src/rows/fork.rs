@@ -33,6 +33,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     let (references, parent) = (bench.references().await?, bench.create_for_work().await?);
     let round = async || {
         let [first, last, floor] = beside_floor(bench, &parent, GROUP).await?;
+        bench.settle().await;
         bench.settings.workload.step(&references.parent_shell).await?;
         Ok([first, last, floor, references.plain(GROUP).await?])
     };
@@ -60,7 +61,6 @@ async fn beside_floor(bench: &Bench, parent: &Sandbox, count: usize) -> Result<[
     let began = Instant::now();
     let children = ready(parent.fork(count as u32).await?, count, began).await?;
     try_join_all(children.iter().map(|(_, child)| child.delete())).await?;
-    bench.settle().await;
     Ok([children[0].0, children[count - 1].0, floor])
 }
 
