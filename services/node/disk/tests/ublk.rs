@@ -1,6 +1,6 @@
 //! The disk suite on ublk devices, and what only they do.
 
-#[allow(dead_code, reason = "the FUSE tests use the rest")]
+#[allow(dead_code, unused_imports, reason = "the FUSE tests use the rest")]
 mod common;
 
 use std::{fs, os::unix::fs::FileTypeExt, path::Path};
