@@ -10,7 +10,7 @@ use coppice_proto::{
         UnpackRequest, envd_client::EnvdClient,
     },
     time,
-    v1::{ExecRequest, commands_client::CommandsClient},
+    v1::{EndCause, ExecRequest, commands_client::CommandsClient},
 };
 use futures::{Stream, StreamExt, stream};
 use tonic::{Result, Status};
@@ -46,7 +46,22 @@ impl Identity {
 
 impl Guest {
     pub(super) async fn link(&mut self) -> Result<Link> {
-        self.line.link().await.map_err(distrust)
+        let line = self.line.clone();
+        self.patiently(line.link()).await
+    }
+
+    /// A VM that dies resets no connection, so only its exit tells.
+    async fn patiently<T>(&mut self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            answer = tokio::time::timeout(PATIENCE, call) => {
+                answer.map_err(unresponsive)?.map_err(distrust)
+            }
+            cause = self.machine.exited() => Err(match cause {
+                EndCause::Lost => Reason::Internal.error("the VM died before it answered"),
+                _ => unresponsive("its kernel stopped"),
+            }),
+        }
     }
 
     #[tracing::instrument(target = "phase", name = "handshake", skip_all)]
@@ -57,7 +72,7 @@ impl Guest {
         let now = Some(time::now());
         let request =
             HandshakeRequest { sandbox_id, template, now, entropy, defaults, forget_commands };
-        patiently(envd.handshake(request)).await.map(drop)
+        self.patiently(envd.handshake(request)).await.map(drop)
     }
 
     /// Runs a command that does nothing, so that the first real one finds its pages in place.
@@ -67,14 +82,21 @@ impl Guest {
         let mut commands = CommandsClient::new(self.link().await?);
         let timeout = Some(time::span(PATIENCE / 4));
         let nothing = ExecRequest { script: ":".into(), timeout, ..ExecRequest::default() };
-        let outcome = patiently(async {
+        let outcome = self.patiently(async {
             let mut events = commands.exec(nothing).await?.into_inner();
             while events.message().await?.is_some() {}
             Ok(())
         });
         // An image may lack a shell or its own user, and still be of use.
         match outcome.await {
-            Err(error) if Reason::of(&error) == Some(Reason::GuestUnresponsive) => Err(error),
+            Err(error)
+                if matches!(
+                    Reason::of(&error),
+                    Some(Reason::GuestUnresponsive | Reason::Internal)
+                ) =>
+            {
+                Err(error)
+            }
             _ => Ok(()),
         }
     }
@@ -110,12 +132,8 @@ impl Guest {
 
     pub(super) async fn set_frozen(&mut self, frozen: bool) -> Result<()> {
         let mut envd = EnvdClient::new(self.link().await?);
-        patiently(envd.freeze(FreezeRequest { frozen })).await.map(drop)
+        self.patiently(envd.freeze(FreezeRequest { frozen })).await.map(drop)
     }
-}
-
-async fn patiently<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, call).await.map_err(unresponsive)?.map_err(distrust)
 }
 
 /// A guest may speak of its own files and commands. It may not pose as Coppice, say, by claiming

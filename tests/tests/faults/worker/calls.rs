@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Far longer than any fault lasts.
-const HANG: Duration = Duration::from_secs(150);
+const HANG: Duration = Duration::from_secs(100);
 const BETWEEN_TRIES: Duration = Duration::from_millis(300);
 
 pub struct Call<'a> {
