@@ -8,10 +8,13 @@ use coppice_tests::{Cluster, Party};
 const MIB: u64 = 1 << 20;
 /// Ended sandboxes' records are kept for ten minutes, and the services mirror them.
 const BYTES_PER_RECORD: u64 = 4 << 10;
+/// Pools follow demand, so the number of idle VMs varies.
+const DESCRIPTORS_PER_VM: u64 = 8;
 const EVENT_LOG_LIMIT: u64 = 64 * MIB;
 
 pub struct Sample {
     records: u64,
+    vms: u64,
     /// By service, with a node's keeper and disk server apart.
     processes: BTreeMap<String, Usage>,
 }
@@ -25,9 +28,10 @@ struct Usage {
 
 impl Sample {
     pub fn take(cluster: &Cluster) -> Self {
-        let mut processes = BTreeMap::new();
+        let (mut processes, mut vms) = (BTreeMap::new(), 0);
         for service in Party::services() {
             let (footprint, daemon) = (cluster.footprint(service), cluster.daemon(service));
+            vms += footprint.hypervisors().len() as u64;
             let data = daemon.directory().join("data");
             let bytes_in = |directory: &Path| -> u64 {
                 let files = footprint.files.iter().filter(|it| it.starts_with(directory));
@@ -49,14 +53,19 @@ impl Sample {
                     .insert(name, Usage { memory: process.anonymous_bytes(), descriptors, disk });
             }
         }
-        Self { records: cluster.records::<SandboxRecord>("sandboxes/").len() as u64, processes }
+        let records = cluster.records::<SandboxRecord>("sandboxes/").len() as u64;
+        Self { records, vms, processes }
     }
 }
 
 /// Whatever is beyond its allowance in all `late` samples, over the most in any `early` one.
 pub fn growth(early: &[Sample], late: &[Sample]) -> Vec<String> {
-    let records = |samples: &[Sample]| samples.iter().map(|it| it.records).max().unwrap_or(0);
-    let for_records = records(late).saturating_sub(records(early)) * BYTES_PER_RECORD;
+    let more = |count: fn(&Sample) -> u64| {
+        let most = |samples: &[Sample]| samples.iter().map(count).max().unwrap_or(0);
+        most(late).saturating_sub(most(early))
+    };
+    let (records, vms) = (more(|it| it.records), more(|it| it.vms));
+    assert!(vms <= 32, "the nodes have {vms} more VMs");
     let mut found = Vec::new();
     for name in early[0].processes.keys() {
         let mut check = |what, figure: fn(&Usage) -> u64, slack: u64| {
@@ -67,8 +76,8 @@ pub fn growth(early: &[Sample], late: &[Sample]) -> Vec<String> {
                 found.push(format!("{name}: {what} grew from {before} to {after}"));
             }
         };
-        check("memory", |it| it.memory, 2 * MIB + for_records);
-        check("descriptors", |it| it.descriptors, 16);
+        check("memory", |it| it.memory, 2 * MIB + records * BYTES_PER_RECORD);
+        check("descriptors", |it| it.descriptors, 16 + vms * DESCRIPTORS_PER_VM);
         check("disk", |it| it.disk, 4 * MIB);
     }
     found
@@ -76,7 +85,7 @@ pub fn growth(early: &[Sample], late: &[Sample]) -> Vec<String> {
 
 impl fmt::Display for Sample {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(formatter, "with {} records:", self.records)?;
+        writeln!(formatter, "with {} records and {} idle VMs:", self.records, self.vms)?;
         for (name, Usage { memory, descriptors, disk }) in &self.processes {
             let (memory, disk) = (memory >> 10, disk >> 10);
             writeln!(
