@@ -22,7 +22,7 @@ async fn killing_the_leader_or_a_gateway_ends_nothing_and_creates_work_within_fi
     let leader = cluster.leader();
     let killed = Instant::now();
     cluster.kill(leader);
-    creates_again(&client, killed).await;
+    creates_again(&client, &made[0], killed).await;
     assert_eq!(cluster.leader(), leader.other());
     assert_eq!(memory.add(&sandbox, "scheduler").await, "scheduler");
 
@@ -30,7 +30,7 @@ async fn killing_the_leader_or_a_gateway_ends_nothing_and_creates_work_within_fi
     for gateway in [second, first] {
         let killed = Instant::now();
         cluster.kill(gateway);
-        creates_again(&client, killed).await;
+        creates_again(&client, &made[0], killed).await;
         if gateway == second {
             cluster.start_again(gateway);
         }
@@ -49,11 +49,12 @@ async fn killing_the_leader_or_a_gateway_ends_nothing_and_creates_work_within_fi
     assert_eq!(states, [v1::SandboxState::Running; 3]);
 }
 
-/// Until a create is placed. Its guest's start under emulation is timed apart, and left out.
-async fn creates_again(client: &Client, killed: Instant) {
-    let created = client.with_patience(PATIENCE).create("base").await.unwrap();
+/// Until a create is placed. Its guest's start under emulation is timed apart, and left out. It
+/// starts from a snapshot, since a node that has not had `base` yet would first boot that.
+async fn creates_again(client: &Client, snapshot: &str, killed: Instant) {
+    let created = client.with_patience(PATIENCE).create(snapshot).await.unwrap();
     let (took, again) = (killed.elapsed(), Instant::now());
-    let usual = client.create("base").await.unwrap();
+    let usual = client.create(snapshot).await.unwrap();
     let start = again.elapsed();
     assert!(took < RECOVERY + start, "a create took {took:?}, and the next {start:?}");
     created.delete().await.unwrap();

@@ -12,15 +12,15 @@ use crate::{model::Census, nemesis::guests, worker::Worker};
 
 pub struct Records {
     sandboxes: Vec<SandboxRecord>,
+    ended: Vec<SandboxRecord>,
     snapshots: Vec<SnapshotRecord>,
 }
 
 impl Records {
-    /// Without the sandboxes that have ended.
     pub fn read(cluster: &Cluster) -> Self {
-        let mut sandboxes: Vec<SandboxRecord> = cluster.records("sandboxes/");
-        sandboxes.retain(|it| it.state() != SandboxState::Ended);
-        Self { sandboxes, snapshots: cluster.records("snapshots/") }
+        let all: Vec<SandboxRecord> = cluster.records("sandboxes/");
+        let (ended, sandboxes) = all.into_iter().partition(|it| it.state() == SandboxState::Ended);
+        Self { sandboxes, ended, snapshots: cluster.records("snapshots/") }
     }
 
     /// Each record's id, with each layer that it names.
@@ -56,6 +56,7 @@ pub fn census(cluster: &Cluster, workers: &[Worker]) -> Census {
         expected: workers.iter().flat_map(Worker::holdings).collect(),
         deleted: workers.iter().flat_map(Worker::deleted).collect(),
         recorded: ids.map(String::from).collect(),
+        ended: records.ended.iter().map(|it| it.id().into()).collect(),
         running: in_state(SandboxState::Running).count(),
         guests: nodes.iter().map(|&node| guests(cluster, node).len()).sum(),
         named: records.layers().map(|(_, layer)| layer.clone()).collect(),

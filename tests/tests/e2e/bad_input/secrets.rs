@@ -58,7 +58,13 @@ async fn no_key_token_password_or_value_reaches_the_most_verbose_log_events_trac
     let bad = Options::new().env("A", format!("{VALUE}\0"));
     assert_fails(client.start("base", bad).await, Reason::InvalidArgument);
     let sandbox = client.start("base", Options::new().env("A", VALUE)).await.unwrap();
-    sandbox.sh(Command::script("echo $A $B").env("B", VALUE)).await;
+    let traces = || collector.0.lock().unwrap().clone();
+    // An exporter may drop spans on a busy machine.
+    coppice_tests::eventually("a command is traced", async || {
+        sandbox.sh(Command::script("echo $A $B").env("B", VALUE)).await;
+        traces().contains("Commands.Exec")
+    })
+    .await;
     let v1::Sandbox { access_token, traffic_token, .. } = sandbox.info().await.unwrap();
 
     let (url, named) =
@@ -77,7 +83,6 @@ async fn no_key_token_password_or_value_reaches_the_most_verbose_log_events_trac
     sandbox.pause().await.unwrap();
     sandbox.delete().await.unwrap();
 
-    let traces = || collector.0.lock().unwrap().clone();
     coppice_tests::eventually("traces come", async || traces().contains("Sandboxes.Delete")).await;
     let log = server.log();
     let (address, _) = log.split_once("metrics at http://").unwrap().1.split_once('/').unwrap();

@@ -110,7 +110,7 @@ async fn a_dockerfile_builds_and_only_steps_from_a_change_on_run_again() {
     }
     let (listing, _) = coppice(&tenant.variables(), root, "template ls").await;
     assert!(
-        listing.lines().any(|row| row.starts_with("app ") && row.contains("default,v1")),
+        listing.lines().any(|row| row.starts_with("app\t") && row.contains("default,v1")),
         "{listing}"
     );
     tenant.delete_template("app").await.unwrap();

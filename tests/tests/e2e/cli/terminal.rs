@@ -36,10 +36,13 @@ impl Terminal {
         let device = || self.device.try_clone().unwrap();
         let mut command = cli.command(arguments);
         command.stdin(device()).stdout(device()).stderr(device());
-        // SAFETY: both are plain system calls, which are allowed between fork and exec.
+        // SAFETY: all are plain system calls, which are allowed between fork and exec.
         unsafe {
-            command
-                .pre_exec(|| Ok(setsid().map(|_| libc::ioctl(0, libc::TIOCSCTTY, 0)).map(drop)?))
+            command.pre_exec(|| {
+                // Tests that run in a shell's background inherit it ignored.
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                Ok(setsid().map(|_| libc::ioctl(0, libc::TIOCSCTTY, 0)).map(drop)?)
+            })
         };
         command.spawn().unwrap()
     }

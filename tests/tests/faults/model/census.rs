@@ -9,6 +9,8 @@ pub struct Census {
     /// The ids of sandboxes and snapshots, by the workers' account and by the records.
     pub expected: BTreeSet<String>,
     pub recorded: BTreeSet<String>,
+    /// Their workers may not know yet, and judge each end when they find it.
+    pub ended: BTreeSet<String>,
     pub deleted: BTreeSet<String>,
     pub running: usize,
     /// Hypervisors that have a guest.
@@ -25,7 +27,8 @@ pub struct Census {
 impl Census {
     /// Holds at any time at which no call is open.
     pub fn nothing_is_lost(&self) -> Verdict {
-        none(Broken::Lost, "records are missing", self.expected.difference(&self.recorded))?;
+        let known = &self.recorded | &self.ended;
+        none(Broken::Lost, "records are missing", self.expected.difference(&known))?;
         none(Broken::Lost, "durable layers are not stored", self.durable.difference(&self.stored))
     }
 
