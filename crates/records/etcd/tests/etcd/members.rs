@@ -25,13 +25,13 @@ impl Members {
         let member = |index: usize| {
             let mut command = Command::new(root().join("target/servers/bin/etcd"));
             let (url, peer) = (&*endpoints[index], &*peers[index]);
-            command.env_clear().args(flags).args(["--data-dir=data", "--logger=zap"]);
+            command.args(flags).args(["--data-dir=data", "--logger=zap"]);
             command.args(["--heartbeat-interval=50", "--election-timeout=500"]);
             command.args(["--name", &index.to_string(), "--initial-cluster", &all.join(",")]);
             command.args(["--listen-client-urls", url, "--advertise-client-urls", url]);
             command.args(["--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer]);
             let mut daemon = Daemon::new("etcd");
-            daemon.spawn(&mut command);
+            spawn(&mut daemon, &command);
             (daemon, command)
         };
         let mut members = Self((0..count).map(member).collect());
@@ -43,6 +43,11 @@ impl Members {
     fn wait_for(&mut self, index: usize) {
         self.0[index].0.wait_until(|etcd| etcd.log().contains("\"serving client traffic"));
     }
+}
+
+/// A daemon adds to the command that it is given, so each start gets a copy.
+fn spawn(daemon: &mut Daemon, command: &Command) {
+    daemon.spawn(Command::new(command.get_program()).env_clear().args(command.get_args()));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -83,7 +88,7 @@ async fn each_commit_counts_once_or_fails_while_members_freeze_and_die_in_turn()
         members.0[index].0.kill();
         all_go_on().await;
         let (daemon, command) = &mut members.0[index];
-        daemon.spawn(command);
+        spawn(daemon, command);
         members.wait_for(index);
     }
     stop.send_replace(true);
