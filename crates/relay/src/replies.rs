@@ -4,7 +4,7 @@ use std::future::ready;
 
 use coppice_proto::{
     Reason, Replies, time,
-    v1::{CommandEvent, Exit, Outcome, command_event::Event},
+    v1::{CommandEvent, Exit, Outcome, Started, command_event::Event},
 };
 use futures::{StreamExt, stream};
 use tonic::{Result, Status, Streaming, metadata::MetadataValue};
@@ -30,6 +30,18 @@ pub enum Call {
 /// For an Exec that went no further than here.
 pub fn not_started(error: Status) -> Status {
     with_started(error, "false")
+}
+
+/// A guest can stop before it says that a command started, and that is still a result.
+pub fn begun(command_id: String, events: Replies<CommandEvent>) -> Replies<CommandEvent> {
+    let mut unsaid = Some(Started { command_id, ..Started::default() });
+    let events = events.flat_map(move |event| {
+        let is_exit = matches!(event, Ok(CommandEvent { event: Some(Event::Exit(_)) }));
+        let started = unsaid.take().filter(|_| is_exit);
+        let started = started.map(|it| Ok(CommandEvent { event: Some(Event::Started(it)) }));
+        stream::iter(started.into_iter().chain([event]))
+    });
+    events.boxed()
 }
 
 /// Follows a command to exactly one exit or error.
@@ -112,4 +124,22 @@ impl<H: Hop> Follower<H> {
 fn with_started(mut error: Status, started: &'static str) -> Status {
     error.metadata_mut().insert(STARTED_TRAILER, MetadataValue::from_static(started));
     error
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::TryStreamExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_exit_always_follows_one_start() {
+        let started = Started { command_id: "c".into(), ..Started::default() };
+        let whole = [Event::Started(started), Event::Exit(Exit::default())]
+            .map(|event| CommandEvent { event: Some(event) });
+        for given in [&whole[..], &whole[1..]] {
+            let events = stream::iter(Vec::from(given)).map(Ok).boxed();
+            assert_eq!(begun("c".into(), events).try_collect::<Vec<_>>().await.unwrap(), whole);
+        }
+    }
 }

@@ -52,8 +52,10 @@ impl<R: Router> Commands for Relay<R> {
     async fn exec(&self, call: Request<ExecRequest>) -> Result<Response<Self::ExecStream>> {
         let routed = self.0.route(call.extensions(), &call.get_ref().sandbox_id).await;
         let hop = routed.map_err(replies::not_started)?;
+        let command_id = call.get_ref().command_id.clone();
         let answer = hop.hear(CommandsClient::new(hop.link()).exec(call.into_inner())).await;
-        replies::command(hop, answer.map(Response::into_inner), Call::Exec).map(Response::new)
+        let events = replies::command(hop, answer.map(Response::into_inner), Call::Exec)?;
+        Ok(Response::new(replies::begun(command_id, events)))
     }
 
     async fn attach(&self, call: Request<AttachRequest>) -> Result<Response<Self::AttachStream>> {
