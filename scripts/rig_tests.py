@@ -31,16 +31,15 @@ E2E_IN_THE_RIG = [
     "fork::a_child_cannot_reach",
     "fork::a_running_command",
     "fork::children_",
-    "fork::twenty_generations",
     "lifetime::a_guest_that_panics",
     "pause::a_disk_only_pause",
     "pause::after_a_pause",
     "ports::a_child_loses",
-    "races::",
     "restart::a_killed_server",
     "restart::a_paused_sandbox",
-    "snapshots::the_fiftieth_layer",
 ]
+# The longest, and those that the rig most often loses. `make test` runs them on QEMU alone.
+LONG_IN_THE_RIG = ["fork::twenty_generations", "races::", "snapshots::the_fiftieth_layer"]
 HUNG = -1
 RIG_FAILURES = {
     124: "the rig ran past its deadline",
@@ -115,10 +114,11 @@ def list_tests(program: str, filters: list[str]) -> list[str]:
 def choose_tests(target: str, program: str, filters: list[str]) -> list[str]:
     if filters or target != "e2e":
         return list_tests(program, filters)
-    for wanted in E2E_IN_THE_RIG:
+    for wanted in E2E_IN_THE_RIG + LONG_IN_THE_RIG:
         if not list_tests(program, [wanted]):
-            sys.exit(f"E2E_IN_THE_RIG names {wanted}, which matches no test")
-    return list_tests(program, E2E_IN_THE_RIG)
+            sys.exit(f"{wanted} is listed for the rig, and matches no test")
+    long = [] if os.environ.get("RIG_SHORT") else LONG_IN_THE_RIG
+    return list_tests(program, E2E_IN_THE_RIG + long)
 
 
 def run_tests(program: str, directory: Path, tests: list[str], disk: Path) -> Counter[str]:
