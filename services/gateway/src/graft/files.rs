@@ -182,12 +182,12 @@ mod tests {
         spool.append("any names at all".into()).await.unwrap();
         let archive = Archive { bytes: 0..spool.len(), directory: None };
         let mut files = Files::new(Link::new(child), "child");
-        files.replace("/work/answer", Some(&archive), &spool).await.unwrap();
+        files.replace("/task/answer", Some(&archive), &spool).await.unwrap();
 
         let heard = heard.lock();
         let staging = heard[1].strip_prefix("WriteArchive ").unwrap();
-        assert!(staging.starts_with("/work/.graft-"), "{staging}");
-        let rest = [format!("Move {staging}/answer /work/answer"), format!("Remove {staging}")];
-        assert_eq!((heard[0].as_str(), &heard[2..]), ("Remove /work/answer", &rest[..]));
+        assert!(staging.starts_with("/task/.graft-"), "{staging}");
+        let rest = [format!("Move {staging}/answer /task/answer"), format!("Remove {staging}")];
+        assert_eq!((heard[0].as_str(), &heard[2..]), ("Remove /task/answer", &rest[..]));
     }
 }
