@@ -22,6 +22,10 @@ impl SnapshotRecord {
     pub fn id(&self) -> &str {
         self.snapshot.as_ref().map_or("", |snapshot| &snapshot.id)
     }
+
+    pub fn is_node_local(&self) -> bool {
+        self.snapshot.as_ref().is_some_and(|snapshot| snapshot.node_local)
+    }
 }
 
 impl Stacks {

@@ -44,7 +44,7 @@ impl Node {
     pub(crate) async fn store_snapshot(self, id: String) -> Result<SnapshotRecord> {
         let gone = || refusals::snapshot_not_found(&id);
         let found = self.usable_snapshot(&id).await?.ok_or_else(gone)?;
-        if !is_node_local(&found) {
+        if !found.is_node_local() {
             return Ok(found);
         }
         self.must_be_registered()?;
@@ -126,7 +126,7 @@ impl Node {
             return Ok(record);
         }
         let completion = async {
-            if !is_node_local(&record) {
+            if !record.is_node_local() {
                 self.upload(&record.manifest.clone().unwrap_or_default()).await?;
             }
             self.catalog().publish(record.clone()).await
@@ -180,8 +180,4 @@ impl Node {
             .await
             .map(drop)
     }
-}
-
-fn is_node_local(record: &SnapshotRecord) -> bool {
-    record.snapshot.as_ref().is_some_and(|it| it.node_local)
 }

@@ -68,7 +68,7 @@ impl Source {
 
     /// Its record, once that node can reach its layers.
     pub async fn record_for(&self, gateway: &Gateway, node_id: &str) -> Result<SnapshotRecord> {
-        if self.record.node_id == node_id || !is_node_local(&self.record) {
+        if self.record.node_id == node_id || !self.record.is_node_local() {
             return Ok(self.stored.get().unwrap_or(&self.record).clone());
         }
         self.stored.get_or_try_init(|| gateway.store(&self.record)).await.cloned()
@@ -86,7 +86,7 @@ impl Gateway {
     /// Copies a snapshot to layer storage, unless it is there.
     #[tracing::instrument(target = "phase", name = "store", skip_all)]
     pub(crate) async fn store(&self, record: &SnapshotRecord) -> Result<SnapshotRecord> {
-        if !is_node_local(record) {
+        if !record.is_node_local() {
             return Ok(record.clone());
         }
         metrics::counter!("coppice_gateway_stores_total").increment(1);
@@ -159,8 +159,4 @@ impl Gateway {
         }
         Ok(None)
     }
-}
-
-fn is_node_local(record: &SnapshotRecord) -> bool {
-    record.snapshot.as_ref().is_some_and(|it| it.node_local)
 }

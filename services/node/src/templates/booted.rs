@@ -118,8 +118,7 @@ impl Node {
         let booted_from = source.id().to_owned();
         let layers = source.manifest.iter().flat_map(Manifest::layers).cloned().collect();
         let loan = Loan { lender_id: booted_from.clone(), layers };
-        let node_local =
-            source.fork_point.is_some() || source.snapshot.is_some_and(|it| it.node_local);
+        let node_local = source.fork_point.is_some() || source.is_node_local();
         let snapshot = Snapshot { id: id.into(), node_local, ..Snapshot::default() };
         let copy = SnapshotRecord {
             booted_from,

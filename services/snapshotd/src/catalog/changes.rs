@@ -42,7 +42,7 @@ pub async fn keep(
     name: &str,
 ) -> Result<(Transaction, Snapshot)> {
     let (mut plan, mut record) = changeable(&view, query, "change").await?;
-    if record.snapshot.as_ref().is_some_and(|it| it.node_local) {
+    if record.is_node_local() {
         return Err(Reason::InvalidArgument.error("the snapshot is not in layer storage yet"));
     }
     // Once the lease has ended, its removal of this snapshot may be on its way.
