@@ -19,6 +19,21 @@ debian_sources() {
     echo "deb [signed-by=$debian_keyring] $1-security bookworm-security main"
 }
 
+# Sets $apt_options, with which apt reads Debian 12 into a state of its own under $scratch. It checks
+# the signatures, and the host's sources do not matter.
+read_debian_lists() {
+    mkdir -p "$scratch/"{lists/partial,cache/archives/partial,empty}
+    debian_sources "$debian_mirror" >"$scratch/sources.list"
+    apt_options=(
+        -o "Dir::Etc::SourceList=$scratch/sources.list" -o "Dir::Etc::SourceParts=$scratch/empty"
+        -o "Dir::Etc::Preferences=/dev/null" -o "Dir::Etc::PreferencesParts=$scratch/empty"
+        -o "Dir::State::Lists=$scratch/lists" -o "Dir::State::Status=/dev/null"
+        -o "Dir::Cache=$scratch/cache" -o Acquire::Languages=none -o Acquire::Retries=3
+        -o APT::Sandbox::User=root
+    )
+    step "Reading Debian's package lists" apt-get "${apt_options[@]}" update --error-on=any
+}
+
 say() { printf '==> %s\n' "$*" >&2; }
 
 die() {
