@@ -12,14 +12,15 @@ use futures::StreamExt;
 use parking_lot::RwLock;
 use prost::Message;
 use tokio::{
-    sync::{Mutex, broadcast, watch},
-    time::{Instant, timeout},
+    sync::{broadcast, watch},
+    time::timeout,
 };
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Result, Status};
 
 use crate::{
     Key, Revision, Stored,
+    shared::SharedRead,
     store::{Store, Update},
     view::decode,
 };
@@ -34,8 +35,7 @@ struct Follower<T> {
     store: Arc<dyn Store>,
     prefix: String,
     replica: Arc<Replica<T>>,
-    /// When the store was last asked for its horizon, and the answer.
-    horizon: Mutex<Option<(Instant, Result<Revision>)>>,
+    horizon: SharedRead<Revision>,
     _feed: AbortOnDropHandle<()>,
 }
 
@@ -77,7 +77,7 @@ impl<T: Message + Default + 'static> Mirror<T> {
                 fed.apply(update);
             }
         }));
-        let (prefix, horizon) = (prefix.into(), Mutex::default());
+        let (prefix, horizon) = (prefix.into(), SharedRead::default());
         Ok(Self(Arc::new(Follower { store, prefix, replica, horizon, _feed })))
     }
 }
@@ -115,17 +115,13 @@ impl<T> Mirror<T> {
         timeout(CATCH_UP_WITHIN, reached).await.map_err(late)?
     }
 
-    /// Callers that wait together share one question to the store.
     async fn horizon(&self) -> Result<Revision> {
-        let called = Instant::now();
-        let mut last = self.0.horizon.lock().await;
-        if let Some((_, answer)) = last.as_ref().filter(|(asked, _)| *asked > called) {
-            return answer.clone();
-        }
-        let (asked, seen) = (Instant::now(), *self.0.replica.revision.borrow());
-        let answer = self.0.store.horizon(&self.0.prefix, seen).await;
-        *last = Some((asked, answer.clone()));
-        answer
+        let Follower { store, prefix, replica, horizon, .. } = &*self.0;
+        let read = async {
+            let seen = *replica.revision.borrow();
+            store.horizon(prefix, seen).await
+        };
+        horizon.get(read).await
     }
 }
 

@@ -54,8 +54,10 @@ impl Gateway {
         if id.is_empty() {
             return Ok(());
         }
-        let found = self.records().get(&keys::lease(id)).await?;
-        let is_own = found.is_some_and(|it| it.value.tenant == caller.tenant);
+        let read =
+            async { Ok(self.records().get(&keys::lease(id)).await?.map(|it| it.value.tenant)) };
+        let owner = self.state.lease_owners.get(id.into(), read).await?;
+        let is_own = owner.as_ref() == Some(&caller.tenant);
         if is_own { Ok(()) } else { Err(lease_not_found(id)) }
     }
 }

@@ -32,9 +32,9 @@ use coppice_events::Feed;
 use coppice_peers::{Membership, Peers};
 use coppice_proto::{
     Role,
-    internal::{KeyRecord, Registration},
+    internal::{KeyRecord, Registration, SnapshotRecord},
 };
-use coppice_records::{Mirror, Records, keys};
+use coppice_records::{Mirror, Records, SharedReads, keys};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -71,6 +71,10 @@ struct State {
     /// For reading what the mirrors lack, which anyone can ask for, with or without a key.
     miss_turns: Semaphore,
     directory: Directory,
+    /// By tenant and name.
+    resolutions: SharedReads<(String, String), SnapshotRecord>,
+    /// A lease's tenant, by its id.
+    lease_owners: SharedReads<String, Option<String>>,
     wakes: relay::Wakes,
     attempts: launch::Attempts,
     spool: graft::SpoolBudget,
@@ -86,6 +90,8 @@ impl Gateway {
             keys: records.mirror(&keys::api_keys()).await?,
             miss_turns: Semaphore::new(MISSES_AT_ONCE),
             directory: Directory::new(records.mirror(&keys::sandboxes()).await?),
+            resolutions: <_>::default(),
+            lease_owners: <_>::default(),
             wakes: <_>::default(),
             attempts: <_>::default(),
             spool: <_>::default(),

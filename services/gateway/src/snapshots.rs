@@ -18,10 +18,12 @@ use crate::{Caller, Gateway, call::WaitLimit, limits, relay::holds};
 const DEFAULT_RESOURCES: Resources = Resources { cpus: 1, memory_mib: 512, disk_mib: 8192 };
 
 impl Gateway {
+    /// As of now. Creates come in crowds that name one template, and share the call to snapshotd.
     #[tracing::instrument(target = "phase", name = "resolve", skip_all)]
     pub(crate) async fn resolve(&self, caller: &Caller, name: &str) -> Result<SnapshotRecord> {
         limits::reference(name)?;
-        Ok(self.catalog().resolve(query(caller, name)).await?.into_inner())
+        let read = async { Ok(self.catalog().resolve(query(caller, name)).await?.into_inner()) };
+        self.state.resolutions.get((caller.tenant.clone(), name.into()), read).await
     }
 
     /// The id of an image's snapshot.

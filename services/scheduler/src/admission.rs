@@ -1,5 +1,5 @@
-//! Connects the queue to callers, the records and the clock. One task advances it, so whatever
-//! arrives during a round shares the next one.
+//! Connects the queue to callers, the records and the clock. While requests wait, one task
+//! advances it, so whatever arrives during a round shares the next one.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -93,8 +93,9 @@ impl Admission {
     }
 
     pub fn report(&self, status: NodeStatus) {
-        self.current().queue.report(status, Instant::now());
-        self.changed.notify_one();
+        let mut state = self.current();
+        state.queue.report(status, Instant::now());
+        self.advance_soon(state);
         self.reported.notify_waiters();
     }
 
@@ -113,7 +114,7 @@ impl Admission {
         let ticket = state.queue.submit(request, layers, now).inspect_err(count_refusal)?;
         let (sender, receiver) = mpsc::unbounded_channel();
         state.callers.insert(ticket, (now, sender));
-        self.changed.notify_one();
+        self.advance_soon(state);
         Ok(Grants { admission: self.clone(), ticket, receiver })
     }
 
@@ -142,6 +143,14 @@ impl Admission {
         }
         let state = self.current();
         (state.queue.fleet().describe(Instant::now()), state.queue.waiting().sandboxes_of(tenant))
+    }
+
+    /// A lone request has nobody to share a round with. Its grant then leaves with the head of the
+    /// response, and no task is woken.
+    fn advance_soon(&self, mut state: MutexGuard<'_, State>) {
+        if state.callers.len() > 1 || state.advance().is_some() {
+            self.changed.notify_one();
+        }
     }
 
     /// The state, with all that the mirrors have heard.
@@ -236,10 +245,13 @@ impl Drop for Grants {
     fn drop(&mut self) {
         let mut state = self.admission.state.lock();
         state.queue.cancel(self.ticket);
-        state.callers.remove(&self.ticket);
+        let mut has_changed = state.callers.remove(&self.ticket).is_some();
         while let Ok(Ok(unread)) = self.receiver.try_recv() {
             state.queue.release(&unread.id);
+            has_changed = true;
         }
-        self.admission.changed.notify_one();
+        if has_changed {
+            self.admission.changed.notify_one();
+        }
     }
 }

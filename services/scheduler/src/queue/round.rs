@@ -23,6 +23,9 @@ pub fn run(
     ledger: &mut Ledger,
     now: Instant,
 ) -> BTreeMap<(Ticket, String), u32> {
+    if waiting.lines().is_empty() {
+        return BTreeMap::new();
+    }
     let is_usage_known = fleet.awaited_until().is_none();
     let mut room = Room::of(fleet, now);
     let mut tenants: Vec<_> = (waiting.lines().iter())
@@ -63,10 +66,17 @@ impl<'a> Room<'a> {
             None if priority == Priority::High => &self.open_to_high,
             None => &self.open,
         };
-        let usable = |&it: &usize| self.nodes[it].free(priority) > 0 && self.nodes[it].takes(needs);
-        let rank = |&it: &usize| self.nodes[it].rank(&waiter.place, waiter.layers);
-        let best = candidates.iter().copied().filter(usable).max_by_key(rank)?;
-        Some(self.nodes[best])
+        let mut best = None;
+        for &index in candidates.iter().rev() {
+            let node = &self.nodes[index];
+            let rank = node.rank(&waiter.place, waiter.layers);
+            // Comparing platforms costs the most, so only a node that would win is asked.
+            let would_win = best.as_ref().is_none_or(|(highest, _)| rank > *highest);
+            if would_win && node.free(priority) > 0 && node.takes(needs) {
+                best = Some((rank, index));
+            }
+        }
+        Some(self.nodes[best?.1])
     }
 }
 
