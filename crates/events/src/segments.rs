@@ -13,8 +13,10 @@ use std::{
 
 use crate::format::{self, FRAME_OVERHEAD, HEADER, MAX_FRAME_BYTES};
 
-/// Overflow drops one segment at a time.
-const MAX_SEGMENTS: usize = 16;
+/// A full log has this many segments, and overflow drops one at a time.
+const FULL_SEGMENTS: u64 = 16;
+/// Each lost event ends a segment, however small.
+const MAX_SEGMENTS: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub struct Segment {
@@ -50,7 +52,7 @@ impl Segments {
         kept.sort_by_key(|segment| segment.first);
         let mut segments = Self {
             directory: directory.into(),
-            segment_bytes: max_bytes / MAX_SEGMENTS as u64,
+            segment_bytes: max_bytes / FULL_SEGMENTS,
             kept: kept.into(),
             open: None,
             end: 0,
@@ -109,12 +111,23 @@ impl Segments {
         file.write_all_at(&contents, 0).inspect_err(|_| _ = fs::remove_file(&new))?;
         let bytes = contents.len() as u64;
         self.kept.push_back(Segment { first: self.end, bytes, written: SystemTime::now() });
-        for oldest in self.kept.drain(..self.kept.len().saturating_sub(MAX_SEGMENTS)) {
+        self.trim();
+        Ok(file)
+    }
+
+    /// Leaves room for the newest segment, which has just begun, to fill.
+    fn trim(&mut self) {
+        let enough = self.segment_bytes * (FULL_SEGMENTS - 1);
+        let mut older: u64 = self.kept.iter().rev().skip(1).map(|segment| segment.bytes).sum();
+        while self.kept.len() > 1
+            && (older - self.kept[0].bytes >= enough || self.kept.len() > MAX_SEGMENTS)
+            && let Some(oldest) = self.kept.pop_front()
+        {
+            older -= oldest.bytes;
             if let Err(error) = fs::remove_file(path(&self.directory, oldest.first)) {
                 tracing::warn!(%error, "cannot remove old events");
             }
         }
-        Ok(file)
     }
 
     /// The segment that would hold event `number`, and the number at which the next one begins.

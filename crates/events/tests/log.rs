@@ -117,6 +117,18 @@ async fn damage_and_events_that_cannot_be_written_are_gaps() {
     assert_eq!(read_through(&mut log.unforwarded(), 4).await, [1, -2, 4]);
 }
 
+#[tokio::test]
+async fn events_that_cannot_be_written_push_no_others_out() {
+    let directory = tempdir().unwrap();
+    let log = Log::open(&directory).unwrap();
+    for sequence in 1..=20 {
+        log.append(Event { tenant: "t".repeat(256 << 10), ..Event::default() });
+        append(&log, [sequence]);
+    }
+    let expected: Vec<_> = (1..=20).flat_map(|sequence| [-1, sequence]).collect();
+    assert_eq!(read_through(&mut log.unforwarded(), 20).await, expected);
+}
+
 #[test]
 fn another_format_is_refused_by_name() {
     let directory = tempdir().unwrap();

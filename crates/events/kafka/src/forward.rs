@@ -21,6 +21,10 @@ use crate::{
 };
 
 const FLUSH_WITHIN: Duration = Duration::from_secs(3);
+/// After a small batch, events gather for a moment. Otherwise a busy node would make a request of
+/// Kafka, and every gateway another, for each few events.
+const GATHER_FOR: Duration = Duration::from_millis(50);
+const SMALL_BATCH_BYTES: usize = 64 << 10;
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 
 /// Forwards `log` for as long as the future is polled: in order, at least once, keyed by sandbox.
@@ -71,6 +75,9 @@ async fn forward_until_failure(log: &Log, config: &Config) -> Result<Infallible,
         }
         log.mark_forwarded(&reader);
         counter!("coppice_events_dropped_total").increment(events.iter().map(|it| it.missed).sum());
+        if events.iter().map(Event::encoded_len).sum::<usize>() < SMALL_BATCH_BYTES {
+            time::sleep(GATHER_FOR).await;
+        }
     }
 }
 
