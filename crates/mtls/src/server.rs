@@ -2,19 +2,18 @@
 
 use std::{convert::Infallible, io, pin::pin, sync::Arc, time::Duration};
 
+use coppice_listener::Accepted;
 use coppice_proto::{Link, Reason, Role};
 use http::{Request, Response};
 use hyper::{body::Incoming, server::conn::http2::Builder, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::pki_types::CertificateDer;
 use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::{OwnedSemaphorePermit, Semaphore},
-    task::JoinSet,
+    net::TcpListener,
+    sync::Semaphore,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
-use tokio_util::sync::CancellationToken;
 use tonic::{Status, body::Body};
 use tower::{BoxError, ServiceExt};
 
@@ -23,37 +22,20 @@ use crate::{
     transport::{self, CONNECTION_WINDOW, FRAME_BYTES, HANDSHAKE_LIMIT, PING_INTERVAL, PING_LIMIT},
 };
 
-/// Connections that have shown no certificate yet.
+/// Connections that have shown no certificate yet. Further ones wait.
 const MAX_STRANGERS: usize = 1024;
 /// All of one gateway's calls to one node share a connection.
 const MAX_STREAMS: u32 = 100_000;
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 impl Identity {
     /// Serves until `shutdown`, then gives calls in flight a moment to finish.
     pub async fn serve(self, listener: TcpListener, service: Link, shutdown: impl Future) {
-        let (strangers, stop) = (Arc::new(Semaphore::new(MAX_STRANGERS)), CancellationToken::new());
-        let (mut shutdown, mut connections) = (pin!(shutdown), JoinSet::new());
-        loop {
-            let accepted = tokio::select! {
-                _ = &mut shutdown => break,
-                Some(_) = connections.join_next() => continue,
-                accepted = listener.accept() => accepted,
-            };
-            let (socket, address) = match accepted {
-                Ok(accepted) => accepted,
-                Err(error) => {
-                    // Most likely out of descriptors, which trying again at once will not cure.
-                    tracing::warn!(%error, "cannot accept a connection");
-                    sleep(ACCEPT_BACKOFF).await;
-                    continue;
-                }
-            };
-            let Ok(place) = strangers.clone().try_acquire_owned() else { continue };
-            let serving = self.clone().converse(socket, place, service.clone(), stop.clone());
-            connections.spawn(async move {
+        let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
+        let converse = |accepted: Accepted| {
+            let address = accepted.address;
+            let serving = self.clone().converse(accepted, service.clone());
+            async move {
                 match serving.await {
                     Err(error) if is_refusal(&error) => {
                         tracing::warn!(%address, %error, "a peer was refused, or refused us");
@@ -61,20 +43,13 @@ impl Identity {
                     Err(error) => tracing::debug!(%address, %error, "a connection failed"),
                     Ok(()) => {}
                 }
-            });
-        }
-        drop(listener);
-        stop.cancel();
-        let _ = timeout(SHUTDOWN_GRACE, connections.join_all()).await;
+            }
+        };
+        coppice_listener::serve(listener, strangers, shutdown, converse).await;
     }
 
-    async fn converse(
-        self,
-        socket: TcpStream,
-        stranger: OwnedSemaphorePermit,
-        service: Link,
-        stop: CancellationToken,
-    ) -> Result<(), BoxError> {
+    async fn converse(self, accepted: Accepted, service: Link) -> Result<(), BoxError> {
+        let Accepted { socket, slot: stranger, stop, .. } = accepted;
         transport::tune(&socket)?;
         let acceptor = TlsAcceptor::from(self.current().server.clone());
         let stream = timeout(HANDSHAKE_LIMIT, acceptor.accept(socket)).await??;

@@ -5,6 +5,7 @@ use std::{
     future::pending,
     os::unix::fs::PermissionsExt,
     path::Path,
+    pin::pin,
     process::Command,
     time::{Duration, Instant},
 };
@@ -16,10 +17,13 @@ use coppice_proto::{
 };
 use futures::future::join_all;
 use http::Response;
-use nix::sched::{CloneFlags, unshare};
+use nix::{
+    sched::{CloneFlags, unshare},
+    sys::resource::{Resource, getrlimit, setrlimit},
+};
 use tempfile::TempDir;
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::oneshot,
     time::{sleep, timeout},
 };
@@ -236,6 +240,23 @@ async fn an_unsent_call_is_unavailable_and_a_broken_one_has_no_reason() {
     let listener = TcpListener::bind(&address).await.unwrap();
     tokio::spawn(identity(&own, Role::Scheduler).serve(listener, answers(), pending::<()>()));
     assert_eq!(outcome(&link).await, SERVED);
+}
+
+#[tokio::test]
+async fn a_call_behind_too_many_unfinished_handshakes_waits_for_its_turn() {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let own = certificates();
+    let address = serve(identity(&own, Role::Scheduler)).await;
+    let link = gateway_link(&own, &address);
+    let mut silent = Vec::new();
+    for _ in 0..1100 {
+        silent.push(TcpStream::connect(&address).await.unwrap());
+    }
+    let mut call = pin!(outcome(&link));
+    assert!(timeout(Duration::from_millis(100), &mut call).await.is_err());
+    drop(silent);
+    assert_eq!(call.await, SERVED);
 }
 
 /// Needs root, for a network namespace that only this test's thread is in.

@@ -2,15 +2,16 @@
 
 use std::{
     convert::Infallible,
+    future::pending,
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::{Path, PathBuf},
-    pin::pin,
     sync::Arc,
     time::Duration,
 };
 
 use coppice_gateway::Gateway;
+use coppice_listener::Accepted;
 use hyper::{
     body::Incoming,
     server::conn::{http1, http2},
@@ -19,13 +20,11 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::{TcpListener, TcpStream},
     sync::Semaphore,
-    task::JoinSet,
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
-use tokio_util::sync::CancellationToken;
 
 use crate::{
     Config, drain,
@@ -34,15 +33,12 @@ use crate::{
 };
 
 const MAX_CONNECTIONS: usize = 16_384;
-const BACKLOG: u32 = 4096;
 /// Each running command holds a stream.
 const MAX_STREAMS: u32 = 10_000;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 /// Longer than SDKs keep an idle connection, so they never send on one that is being closed.
 const IDLE_LIMIT: Duration = Duration::from_secs(620);
 const PING_INTERVAL: Duration = Duration::from_secs(120);
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {
@@ -71,8 +67,8 @@ impl Server {
         state_dir: &Path,
         gateway: Gateway,
     ) -> Result<Self, BindError> {
-        let (plain, plain_address) = listen(config.e2b_listen)?;
-        let (secure, secure_address) = listen(config.e2b_tls_listen)?;
+        let (plain, plain_address) = listen(config.e2b_listen).await?;
+        let (secure, secure_address) = listen(config.e2b_tls_listen).await?;
         let (acceptor, local_ca) = tls::acceptor(&config, state_dir, |name, proposal| {
             let gateway = &gateway;
             async move { gateway.setting(&name, proposal).await }
@@ -87,62 +83,40 @@ impl Server {
 
     /// The variables that keep every call of E2B's SDKs and CLI away from E2B's cloud, and
     /// `COPPICE_E2B_CA`, the certificate to trust if a local CA is in use.
-    pub fn client_env(&self, api_key: &str) -> Vec<(String, String)> {
+    pub fn endpoints(&self) -> Vec<(String, String)> {
+        let urls = ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"];
+        let mut variables = vec![("E2B_DOMAIN".into(), self.domain.clone())];
+        variables.extend(urls.map(|name| (name.into(), self.url.clone())));
         let ca = self.local_ca.as_ref().map(|path| path.display().to_string());
-        let variables = [
-            ("E2B_API_KEY", Some(api_key)),
-            ("E2B_DOMAIN", Some(&self.domain)),
-            ("E2B_API_URL", Some(&self.url)),
-            ("E2B_SANDBOX_URL", Some(&self.url)),
-            ("E2B_VOLUME_API_URL", Some(&self.url)),
-            ("COPPICE_E2B_CA", ca.as_deref()),
-        ];
+        variables.extend(ca.map(|path| ("COPPICE_E2B_CA".into(), path)));
         variables
-            .into_iter()
-            .filter_map(|(name, value)| Some((name.into(), value?.into())))
-            .collect()
     }
 
-    /// Serves until `shutdown`, then gives requests in flight a moment to finish.
-    pub async fn run(self, shutdown: impl Future<Output = ()> + Send) {
-        let (slots, stop) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), CancellationToken::new());
-        let (mut shutdown, mut connections) = (pin!(shutdown), JoinSet::new());
-        loop {
-            let (accepted, tls) = tokio::select! {
-                () = &mut shutdown => break,
-                Some(_) = connections.join_next() => continue,
-                accepted = self.plain.accept() => (accepted, None),
-                accepted = self.secure.accept() => (accepted, Some(self.acceptor.clone())),
-            };
-            let (socket, address) = match accepted {
-                Ok(accepted) => accepted,
-                Err(error) => {
-                    // Most likely out of descriptors, which trying again at once will not cure.
-                    tracing::warn!(%error, "cannot accept a connection");
-                    sleep(ACCEPT_BACKOFF).await;
-                    continue;
-                }
-            };
-            let Ok(_slot) = slots.clone().try_acquire_owned() else { continue };
-            let scheme = if tls.is_some() { "https" } else { "http" };
-            let peer = Arc::new(Peer { address: address.ip(), scheme, _slot });
-            let connection = Connection { front: self.front.clone(), peer, stop: stop.clone() };
-            connections.spawn(async move {
-                if let Err(error) = connection.open(socket, tls).await {
-                    tracing::debug!(%address, %error, "a connection failed");
-                }
-            });
-        }
-        drop(self);
-        stop.cancel();
-        let _ = timeout(SHUTDOWN_GRACE, connections.join_all()).await;
+    /// Serves until the future is dropped.
+    pub async fn run(self) {
+        let Self { plain, secure, acceptor, front, .. } = self;
+        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let serve = |listener, tls: Option<TlsAcceptor>| {
+            let front = front.clone();
+            let converse = move |accepted| converse(accepted, tls.clone(), front.clone());
+            coppice_listener::serve(listener, slots.clone(), pending::<()>(), converse)
+        };
+        tokio::join!(serve(plain, None), serve(secure, Some(acceptor)));
+    }
+}
+
+async fn converse(accepted: Accepted, tls: Option<TlsAcceptor>, front: Arc<Front>) {
+    let Accepted { socket, address, slot: _slot, .. } = accepted;
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let peer = Arc::new(Peer { address: address.ip(), scheme, _slot });
+    if let Err(error) = (Connection { front, peer }).open(socket, tls).await {
+        tracing::debug!(%address, %error, "a connection failed");
     }
 }
 
 struct Connection {
     front: Arc<Front>,
     peer: Arc<Peer>,
-    stop: CancellationToken,
 }
 
 impl Connection {
@@ -162,22 +136,11 @@ impl Connection {
     where
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
-        let Self { front, peer, stop } = self;
+        let Self { front, peer } = self;
         let service = service_fn(move |request: http::Request<Incoming>| {
             let (front, peer) = (front.clone(), peer.clone());
             async move { Ok::<_, Infallible>(front.serve(request.map(drain::on_drop), peer).await) }
         });
-        // The two kinds of connection share no trait.
-        macro_rules! drive {
-            ($connection:expr) => {{
-                let mut connection = pin!($connection);
-                if let Some(result) = stop.run_until_cancelled(connection.as_mut()).await {
-                    return result;
-                }
-                connection.as_mut().graceful_shutdown();
-                connection.await
-            }};
-        }
         let io = TokioIo::new(stream);
         if is_http2 {
             let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -185,25 +148,21 @@ impl Connection {
             builder.keep_alive_timeout(IDLE_LIMIT).max_concurrent_streams(MAX_STREAMS);
             // Room for many streams' windows, so that one stalled upload does not stall the rest.
             builder.initial_stream_window_size(512 << 10).initial_connection_window_size(16 << 20);
-            drive!(builder.serve_connection(io, service))
+            builder.serve_connection(io, service).await
         } else {
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
             builder.preserve_header_case(true);
-            drive!(builder.serve_connection(io, service).with_upgrades())
+            builder.serve_connection(io, service).with_upgrades().await
         }
     }
 }
 
-fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), BindError> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        let bound = socket.local_addr()?;
-        Ok((socket.listen(BACKLOG)?, bound))
-    };
-    bind().map_err(|error| BindError::Listen(address, error))
+async fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), BindError> {
+    let refused = |error| BindError::Listen(address, error);
+    let listener = TcpListener::bind(address).await.map_err(refused)?;
+    let bound = listener.local_addr().map_err(refused)?;
+    Ok((listener, bound))
 }
 
 fn dialable(mut address: SocketAddr) -> SocketAddr {

@@ -1,18 +1,19 @@
 //! Small pieces of HTTP and JSON that more than one plane needs.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, io};
 
 use axum::{
     Json,
-    body::Body,
+    body::{Body, BodyDataStream},
     extract::{FromRequestParts, Request},
 };
 use bytes::{Bytes, BytesMut};
 use coppice_proto::time::Timestamp;
-use futures::TryStreamExt;
+use futures::{TryStreamExt, stream::MapErr};
 use http::{HeaderMap, StatusCode, Uri, header::AsHeaderName, request::Parts};
 use serde::de::DeserializeOwned;
 use subtle::ConstantTimeEq;
+use tokio_util::io::StreamReader;
 
 use crate::error::{HttpError, Result};
 
@@ -21,6 +22,7 @@ pub const ENVD_VERSION: &str = "0.6.13";
 pub const ACCESS_TOKEN: &str = "x-access-token";
 
 pub type Strings = BTreeMap<String, String>;
+pub type BodyReader = StreamReader<MapErr<BodyDataStream, fn(axum::Error) -> io::Error>, Bytes>;
 
 pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
@@ -49,6 +51,10 @@ pub fn rfc3339(time: Option<Timestamp>) -> String {
     let Timestamp { seconds, nanos } = time.unwrap_or_default();
     Timestamp { seconds: seconds.clamp(0, END_OF_9999), nanos: nanos.clamp(0, 999_999_999) }
         .to_string()
+}
+
+pub fn reader(body: Body) -> BodyReader {
+    StreamReader::new(body.into_data_stream().map_err(io::Error::other as _))
 }
 
 pub async fn read_body(body: Body, limit: usize) -> Result<Bytes> {

@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    future::pending,
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
 };
@@ -51,15 +50,14 @@ impl Doors {
 
     /// What `client.env` holds besides keys.
     pub fn endpoints(&self) -> Variables {
-        let e2b = self.e2b.client_env("").into_iter().filter(|(_, value)| !value.is_empty());
-        [("COPPICE_URL".into(), self.url.clone())].into_iter().chain(e2b).collect()
+        [("COPPICE_URL".into(), self.url.clone())].into_iter().chain(self.e2b.endpoints()).collect()
     }
 
     /// Serves until the future is dropped.
     pub async fn serve(self) -> Result<()> {
         tokio::select! {
             outcome = self.gateway.serve(self.listener, self.tls) => outcome.map_err(|it| anyhow!(it)),
-            _ = self.e2b.run(pending()) => Err(anyhow!("the E2B side stopped")),
+            () = self.e2b.run() => Err(anyhow!("the E2B side stopped")),
         }
     }
 }

@@ -2,15 +2,12 @@
 
 use std::io;
 
-use axum::body::{Body, BodyDataStream};
+use axum::body::Body;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use futures::{TryStreamExt, stream::MapErr};
+use futures::TryStreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio_util::{
-    codec::{Decoder, FramedRead},
-    io::StreamReader,
-};
+use tokio_util::codec::{Decoder, FramedRead};
 
 use crate::{error::Result, wire};
 
@@ -40,18 +37,12 @@ fn frame(flags: u8, json: &[u8]) -> Bytes {
     frame.freeze()
 }
 
-type BodyReader = StreamReader<MapErr<BodyDataStream, fn(axum::Error) -> io::Error>, Bytes>;
-
-pub fn reader(body: Body) -> BodyReader {
-    StreamReader::new(body.into_data_stream().map_err(io::Error::other as _))
-}
-
 /// A request's messages.
-pub struct Messages(FramedRead<BodyReader, Frames>);
+pub struct Messages(FramedRead<wire::BodyReader, Frames>);
 
 impl Messages {
     pub fn new(body: Body) -> Self {
-        Self(FramedRead::new(reader(body), Frames))
+        Self(FramedRead::new(wire::reader(body), Frames))
     }
 
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {

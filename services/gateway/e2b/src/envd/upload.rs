@@ -16,7 +16,6 @@ use super::{
     Guest,
     access::FileQuery,
     entry::{self, METADATA_PREFIX},
-    frames,
     multipart::Form,
 };
 use crate::{
@@ -33,7 +32,7 @@ pub async fn upload(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Vec<Value>>> {
-    let body = frames::reader(body);
+    let body = wire::reader(body);
     let file = WriteFileRequest {
         sandbox_id: guest.id(),
         path: query.path,

@@ -12,12 +12,12 @@ use coppice_proto::{
     CHUNK_BYTES, time,
     v1::{UploadRef, UploadRequest, templates_client::TemplatesClient},
 };
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use http::{StatusCode, header::CONTENT_LENGTH};
 use ring::hmac;
 use serde::Deserialize;
 use serde_json::json;
-use tokio_util::io::{ReaderStream, StreamReader};
+use tokio_util::io::ReaderStream;
 
 use crate::{
     control::{
@@ -94,9 +94,8 @@ pub async fn accept(
     let size = wire::header(request.headers(), CONTENT_LENGTH).and_then(|it| it.parse().ok());
     let size =
         size.ok_or_else(|| HttpError::new(StatusCode::LENGTH_REQUIRED, "give a Content-Length"))?;
-    let body = request.into_body().into_data_stream().map_err(std::io::Error::other);
     // A body that breaks falls short of its size, and stores nothing.
-    let rest = ReaderStream::with_capacity(StreamReader::new(body), CHUNK_BYTES)
+    let rest = ReaderStream::with_capacity(wire::reader(request.into_body()), CHUNK_BYTES)
         .scan((), |(), data| ready(data.ok().map(|data| UploadRequest { data, ..<_>::default() })));
     let first = UploadRequest { key, size, ..UploadRequest::default() };
     let mut templates = TemplatesClient::new(plane.gateway.api(Caller { tenant, admin: false }));
