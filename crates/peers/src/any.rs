@@ -43,13 +43,7 @@ pub async fn call(peers: Peers, role: Role, request: Request<Body>) -> Result<Re
                 failure = Reason::Unavailable.error(cause);
             }
         }
-        let Some(returned) = unread.lock().take() else {
-            // Of snapshotd's calls, only this one answers otherwise when it is repeated.
-            if head.uri.path().ends_with("Catalog/Delete") {
-                failure = Reason::NodeUnreachable.error(failure.message());
-            }
-            break;
-        };
+        let Some(returned) = unread.lock().take() else { break };
         body = returned;
     }
     Err(failure)

@@ -102,10 +102,6 @@ impl Peers {
         self.0.registrations.under(&key_of(role, ""))
     }
 
-    pub fn is_registered(&self, role: Role, id: &str) -> bool {
-        self.0.registrations.get(&key_of(role, id)).is_some_and(|it| it.value.id == id)
-    }
-
     /// Returns once every service that registered before this call is known.
     pub async fn caught_up(&self) -> Result<()> {
         self.0.registrations.caught_up().await
