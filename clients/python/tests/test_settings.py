@@ -66,7 +66,8 @@ def test_what_is_malformed_is_named_and_no_secret_is_shown(resolve):
     for line in ("secret", 'KEY="secret', "A;B=secret", "=secret", "A='a'secret"):
         with pytest.raises(coppice.SettingsError, match=r"env: line 3 is not NAME=value \("):
             resolve(LOCAL + line)
-    for url in ("far:1", "ftp://far", "http://me:secret@far", "http://far:x", "http://", ","):
+    logins = (f"http://me:secret{rest}@far" for rest in ("", ",x", "/x"))
+    for url in ("far:1", "ftp://far", "http://far:x", "http://", ",", *logins):
         with pytest.raises(coppice.SettingsError) as raised:
             resolve(url=url, api_key="k1")
         assert "secret" not in str(raised.value)

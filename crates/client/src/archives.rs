@@ -132,3 +132,29 @@ fn pack(directory: PathBuf) -> impl AsyncRead + Send {
     let outcome = packing.unwrap_or_else(|panic| Err(panic.into()));
     reader.chain(StreamReader::new(stream::once(outcome)))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::symlink};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_directory_or_a_link_to_one_is_packed_and_it_unpacks_the_same() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |name: &str| root.path().join(name);
+        fs::create_dir_all(at("source/empty")).unwrap();
+        fs::write(at("source/file"), vec![7; CHUNK_BYTES + 1]).unwrap();
+        symlink("file", at("source/link")).unwrap();
+        symlink("source", at("alias")).unwrap();
+        let packed = async |name: &str| {
+            let mut tar = Vec::new();
+            Box::pin(pack(at(name))).read_to_end(&mut tar).await.map(|_| tar)
+        };
+
+        Unpacking::default().directory(&packed("alias").await.unwrap()[..], &at("copy")).unwrap();
+        assert!(at("copy/empty").is_dir() && at("copy/link").is_symlink());
+        assert!(fs::read(at("copy/link")).unwrap() == fs::read(at("source/file")).unwrap());
+        assert!(packed("missing").await.is_err() && packed("source/file").await.is_err());
+    }
+}

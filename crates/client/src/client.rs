@@ -19,7 +19,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// `url` may name several gateways, with commas between. `https` trusts the system's roots.
+    /// `url` may name several gateways, with commas between, and they are tried in random order.
+    /// `https` trusts the system's roots.
     pub async fn connect(url: &str, api_key: &str) -> Result<Self> {
         Self::connect_with(&Settings::new(url, api_key)).await
     }

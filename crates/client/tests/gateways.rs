@@ -39,15 +39,24 @@ async fn reaches(client: &Client, name: &str) -> bool {
 }
 
 #[tokio::test]
-async fn calls_go_to_the_first_gateway_that_answers_and_move_on_when_it_stops() {
+async fn clients_spread_over_the_gateways_that_answer_and_move_on_when_one_stops() {
     // Bound but not listening, so the port is this test's and refuses connections.
     let closed = TcpSocket::new_v4().unwrap();
     closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let closed = format!("http://{}", closed.local_addr().unwrap());
     let (first, second) = (gateway("first", None).await, gateway("second", None).await);
     let urls = format!("{closed}, http://{},http://{}", first.address, second.address);
-    let client = Client::connect(&urls, "key").await.unwrap();
-    assert!(reaches(&client, "first").await);
+    let client_of = async |name: &str| {
+        for _ in 0..64 {
+            let client = Client::connect(&urls, "key").await.unwrap();
+            if reaches(&client, name).await {
+                return client;
+            }
+        }
+        panic!("no client began at the {name} gateway");
+    };
+    client_of("second").await;
+    let client = client_of("first").await;
 
     first.stop.send(()).unwrap();
     first.served.await.unwrap().unwrap();
@@ -57,6 +66,14 @@ async fn calls_go_to_the_first_gateway_that_answers_and_move_on_when_it_stops() 
 
     let error = Client::connect(&closed, "key").await.unwrap_err();
     assert!(error.is_retryable() && error.to_string().contains(&closed), "{error}");
+}
+
+#[tokio::test]
+async fn a_password_in_a_url_is_refused_and_not_repeated() {
+    for start in ["http://me:secret", "ftp://me:secret", "http://me:secret,/x", "me:secret"] {
+        let error = Client::connect(&format!("{start}@127.0.0.1:0"), "key").await.unwrap_err();
+        assert!(matches!(&error, Error::Settings(text) if !text.contains("secret")), "{error}");
+    }
 }
 
 #[tokio::test]

@@ -74,6 +74,9 @@ def resolve(
     ca_file = ca_file or found_ca_file
     if not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
         raise SettingsError("the API key holds characters that no key has")
+    # Checked before the split, since a password can hold a comma, and later errors show the URL.
+    if "@" in url:
+        raise SettingsError("a URL must hold no user name or password; an API key logs in")
     gateways = tuple(_gateway(each.strip()) for each in url.split(",") if each.strip())
     if not gateways:
         raise SettingsError(f"{URL} names no server")
@@ -142,10 +145,9 @@ def _gateway(url: str) -> Gateway:
     try:
         parts = urlsplit(url)
         default_port = {"http": 80, "https": 443}[parts.scheme]
-        if parts.hostname and parts.username is None and parts.path in ("", "/"):
+        if parts.hostname and parts.path in ("", "/"):
             host = parts.hostname.encode("idna").decode()
             return Gateway(parts.scheme, host, parts.port or default_port)
     except (KeyError, ValueError):
         pass
-    shown = re.sub(r"[^/]*@", "", url)
-    raise SettingsError(f"a URL must be http://HOST:PORT or https://HOST:PORT, not {shown!r}")
+    raise SettingsError(f"a URL must be http://HOST:PORT or https://HOST:PORT, not {url!r}")
