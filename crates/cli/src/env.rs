@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use coppice_client::ClientEnv;
 
-use crate::{output::Format, profiles::Choice};
+use crate::{output::Format, profiles::Choice, text};
 
 pub fn run(server: &Choice, format: Format) -> Result<()> {
     let file = server.profile()?.map_or_else(|| ClientEnv::read(&ClientEnv::path()), Ok)?;
@@ -18,7 +18,7 @@ pub fn run(server: &Choice, format: Format) -> Result<()> {
         return format.value(variables.into_iter().collect());
     }
     for (name, value) in variables {
-        writeln!(io::stdout(), "export {name}='{}'", value.replace('\'', r"'\''"))?;
+        writeln!(io::stdout(), "export {name}={}", text::quoted(&value))?;
     }
     Ok(())
 }

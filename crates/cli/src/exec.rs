@@ -15,6 +15,7 @@ use tokio::{
 
 use crate::{
     arguments::{Pair, span, variable},
+    interruption::interruption,
     local_failure,
     output::Format,
     relay::relay,
@@ -179,21 +180,4 @@ async fn follow_size<T>(sandbox: &Sandbox, id: &str, mut resizes: Option<Signal>
 async fn stop(kill: impl Future<Output = coppice_client::Result<()>>) -> Result<()> {
     let killed = async { anyhow::Ok(timeout(KILL_DEADLINE, kill).await??) };
     killed.await.context("could not kill the command, so it may still be running")
-}
-
-/// Takes over the signals that ask a program to stop, and resolves to the code that a shell would
-/// report for the first one.
-pub fn interruption() -> io::Result<impl Future<Output = i32>> {
-    let mut kinds = vec![SignalKind::interrupt(), SignalKind::terminate()];
-    // `nohup` takes the terminal away, and its wish to ignore a hang-up must stand.
-    kinds.extend(std::io::stdin().is_terminal().then(SignalKind::hangup));
-    let mut waits = Vec::new();
-    for kind in kinds {
-        let mut signal = signal(kind)?;
-        waits.push(Box::pin(async move {
-            signal.recv().await;
-            128 + kind.as_raw_value()
-        }));
-    }
-    Ok(async { futures::future::select_all(waits).await.0 })
 }

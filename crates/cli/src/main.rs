@@ -10,6 +10,7 @@ mod events;
 mod exec;
 mod forward;
 mod import;
+mod interruption;
 mod keys;
 mod leases;
 mod network;

@@ -109,9 +109,9 @@ impl Profile {
 
 fn add(name: &str, url: &str, ca_file: Option<&Path>) -> Result<()> {
     let path = path_of(name)?;
-    let has_scheme =
-        |url: &str| ["http://", "https://"].iter().any(|it| url.trim().starts_with(it));
-    ensure!(url.split(',').all(has_scheme), "each URL must begin with http:// or https://");
+    let has_scheme = |url: &str| url.starts_with("http://") || url.starts_with("https://");
+    let all_have_one = Settings::new(url, "").urls()?.into_iter().all(has_scheme);
+    ensure!(all_have_one, "each URL must begin with http:// or https://");
     let mut text = format!("COPPICE_URL={url}\n");
     if let Some(file) = ca_file {
         ensure!(file.is_file(), "{} is not a file", file.display());

@@ -66,7 +66,7 @@ impl List {
     }
 }
 
-pub fn state(sandbox: &v1::Sandbox) -> String {
+fn state(sandbox: &v1::Sandbox) -> String {
     let name = if sandbox.asleep { "asleep" } else { sandbox.state().as_str_name() };
     text::variant(name, "SANDBOX_STATE_")
 }

@@ -20,6 +20,7 @@ use tokio::{
 
 use crate::{
     arguments::{Options, Size},
+    interruption::interruption,
     output::{Format, to_json},
 };
 
@@ -148,7 +149,7 @@ async fn leaving_no_strays(
 ) -> Result<()> {
     let outcome = tokio::select! {
         outcome = explaining_the_wait(client, format, start) => outcome,
-        _ = crate::exec::interruption()? => Err(anyhow!("interrupted")),
+        _ = interruption()? => Err(anyhow!("interrupted")),
     };
     tokio::select! {
         _ = timeout(SWEEP_DEADLINE, client.swept()) => {}

@@ -47,6 +47,11 @@ pub fn json(value: &serde_json::Value) -> String {
     escaped(value, |letter| format!("\\u{:04x}", u32::from(letter)))
 }
 
+/// One word for a POSIX shell.
+pub fn quoted(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
 pub fn or_dash(text: impl Into<String>) -> String {
     Some(text.into()).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".into())
 }

@@ -17,6 +17,7 @@ use coppice_client::v1;
 use self::{context::Context, plan::Plan};
 use crate::{
     arguments::{Pair, Size, variable},
+    interruption::interruption,
     output::{Format, to_json},
     profiles::Choice,
     text,
@@ -80,7 +81,7 @@ impl Build {
         };
         let outcome = tokio::select! {
             outcome = work => outcome.map_err(anyhow::Error::from),
-            _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
+            _ = interruption()? => Err(anyhow::anyhow!("interrupted")),
         };
         let built = match outcome {
             Ok(built) => built,

@@ -59,9 +59,3 @@ pub fn unquote(word: &str, escape: char) -> Result<String> {
     ensure!(quote.is_none(), "a quote is not closed");
     Ok(value)
 }
-
-/// For a POSIX shell.
-pub fn shell_line(argv: &[String]) -> String {
-    let quoted: Vec<_> = argv.iter().map(|it| format!("'{}'", it.replace('\'', r"'\''"))).collect();
-    quoted.join(" ")
-}

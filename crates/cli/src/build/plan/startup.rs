@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::build::{instructions::Instruction, words::shell_line};
+use crate::{build::instructions::Instruction, text};
 
 #[derive(Default)]
 pub struct Startup {
@@ -44,6 +44,8 @@ impl Startup {
             }
             (entrypoint, command) => entrypoint.or(command),
         };
-        (start.map(|argv| shell_line(&argv)), self.check.map(|argv| shell_line(&argv)))
+        let line =
+            |argv: Vec<String>| Vec::from_iter(argv.iter().map(|it| text::quoted(it))).join(" ");
+        (start.map(line), self.check.map(line))
     }
 }
