@@ -124,6 +124,9 @@ pub(crate) fn explain(error: io::Error, what: &str) -> Status {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
             invalid(format!("{what} is cut short"))
         }
+        Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+            Reason::Unavailable.error(format!("the node's disk has no room for {what}"))
+        }
         Err(error) => invalid(format!("{what} is damaged: {error}")),
     }
 }
@@ -182,6 +185,12 @@ mod tests {
             Tar::new(Box::new(io::Cursor::new(served.to_vec())), layer, most_bytes);
         let chunks: Vec<Bytes> = chunks.collect().await;
         verdict.wait().await.map(|()| chunks.concat())
+    }
+
+    #[test]
+    fn a_full_disk_is_not_the_images_fault() {
+        let status = explain(io::ErrorKind::StorageFull.into(), "the archive");
+        assert_eq!(Reason::of(&status), Some(Reason::Unavailable));
     }
 
     #[tokio::test]
