@@ -3,8 +3,9 @@
 mod replies;
 mod requests;
 mod services;
+mod tunnel;
 
-use std::time::Duration;
+use std::{future::ready, time::Duration};
 
 use coppice_proto::{
     Link,
@@ -13,10 +14,12 @@ use coppice_proto::{
         ports_server::PortsServer,
     },
 };
+use tokio::net::TcpStream;
 use tonic::{Extensions, service::Routes};
 
 use requests::Strict;
 pub use requests::{peek, resume};
+pub use tunnel::tunnel;
 
 /// Finds the way to a sandbox.
 pub trait Router: Clone + Send + Sync + 'static {
@@ -39,6 +42,11 @@ pub trait Hop: Send + Sync + 'static {
         answer: impl Future<Output = tonic::Result<T>> + Send,
     ) -> impl Future<Output = tonic::Result<T>> + Send {
         answer
+    }
+
+    /// A connection straight to a port of the guest, which spares a tunnel the way through envd.
+    fn dial(&mut self, _port: u32) -> impl Future<Output = Option<TcpStream>> + Send {
+        ready(None)
     }
 
     /// How long routing waited for the sandbox to wake.

@@ -6,7 +6,7 @@ use coppice_proto::{
     Reason, Replies, time,
     v1::{CommandEvent, Exit, Outcome, Started, command_event::Event},
 };
-use futures::{StreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tonic::{Result, Status, Streaming, metadata::MetadataValue};
 
 use crate::Hop;
@@ -14,9 +14,12 @@ use crate::Hop;
 const STARTED_TRAILER: &str = "coppice-started";
 const KILLED: i32 = 9;
 
-pub fn forward<T: Send + 'static>(hop: impl Hop, replies: Streaming<T>) -> Replies<T> {
+pub fn forward<T: Send + 'static>(
+    hop: impl Hop,
+    replies: impl Stream<Item = Result<T>> + Send + Unpin + 'static,
+) -> Replies<T> {
     let replies = stream::try_unfold((hop, replies), |(hop, mut replies)| async move {
-        Ok(hop.hear(replies.message()).await?.map(|reply| (reply, (hop, replies))))
+        Ok(hop.hear(replies.try_next()).await?.map(|reply| (reply, (hop, replies))))
     });
     replies.fuse().boxed()
 }
@@ -128,8 +131,6 @@ fn with_started(mut error: Status, started: &'static str) -> Status {
 
 #[cfg(test)]
 mod tests {
-    use futures::TryStreamExt;
-
     use super::*;
 
     #[tokio::test]

@@ -14,6 +14,7 @@ use crate::{
     Hop, Relay, Router,
     replies::{self, Call},
     requests::{Breakage, peek},
+    tunnel,
 };
 
 /// Routes a request and makes the same call there. Gives the hop and its answer.
@@ -27,10 +28,13 @@ macro_rules! pass {
         let (_, call, mut rest) = $request.into_parts();
         let first = peek(&mut rest).await?;
         let hop = $relay.0.route(&call, &first.sandbox_id).await?;
+        pass!(hop, $client::$method(first, rest))
+    }};
+    ($hop:ident, $client:ident::$method:ident($first:ident, $rest:ident)) => {{
         let breakage = Breakage::default();
-        let mut client = $client::new(breakage.watch(hop.link()));
-        let answer = hop.hear(client.$method(breakage.clone().resume(first, rest))).await;
-        (hop, answer.map(Response::into_inner).map_err(|error| breakage.error().unwrap_or(error)))
+        let mut client = $client::new(breakage.watch($hop.link()));
+        let answer = $hop.hear(client.$method(breakage.clone().resume($first, $rest))).await;
+        ($hop, answer.map(Response::into_inner).map_err(|error| breakage.error().unwrap_or(error)))
     }};
 }
 
@@ -168,7 +172,13 @@ impl<R: Router> Ports for Relay<R> {
         &self,
         call: Request<Streaming<TunnelRequest>>,
     ) -> Result<Response<Self::TunnelStream>> {
-        streamed(pass!(self, PortsClient::tunnel(stream call)))
+        let (_, call, mut rest) = call.into_parts();
+        let first = peek(&mut rest).await?;
+        let mut hop = self.0.route(&call, &first.sandbox_id).await?;
+        let Some(socket) = hop.dial(first.port).await else {
+            return streamed(pass!(hop, PortsClient::tunnel(first, rest)));
+        };
+        Ok(Response::new(replies::forward(hop, Box::pin(tunnel(socket, first, rest)))))
     }
 }
 

@@ -1,31 +1,17 @@
-//! Tunnels to the guest's TCP ports, dialled from inside so that loopback is in reach.
+//! Tunnels to the ports that the node cannot reach by itself, such as those on loopback.
 
-use std::{
-    io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    os::fd::AsRawFd,
-};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use bytes::Bytes;
 use coppice_proto::{
     Reason, Replies,
     guest::{ENVD_PORT, GUEST_ADDRESS},
     v1::{TunnelRequest, TunnelResponse, ports_server::Ports},
 };
-use nix::sys::socket::{Shutdown, shutdown};
-use tokio::{
-    io::AsyncWriteExt,
-    net::{
-        TcpStream,
-        tcp::{OwnedReadHalf, OwnedWriteHalf},
-    },
-};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::net::TcpStream;
 use tonic::{Request, Response, Result, Streaming};
 
 use crate::errors::{Explain, invalid};
 
-const READ_BYTES: usize = 128 << 10;
 const ADDRESSES: [IpAddr; 3] =
     [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST), IpAddr::V4(GUEST_ADDRESS)];
 
@@ -41,17 +27,8 @@ impl Ports for PortService {
     ) -> Result<Response<Self::TunnelStream>> {
         let mut requests = request.into_inner();
         let first = requests.message().await?.ok_or_else(|| invalid("the tunnel names no port"))?;
-        let port = first.port;
-        let (reader, writer) = connect(port).await?.into_split();
-        // A task of its own, so that each direction flows while the other is held up.
-        let upload = AbortOnDropHandle::new(tokio::spawn(upload(first.data, requests, writer)));
-        Ok(Response::new(Box::pin(async_stream::try_stream! {
-            let _upload = upload;
-            yield TunnelResponse::default();
-            while let Some(data) = read(&reader).await.or_status(port)? {
-                yield TunnelResponse { data };
-            }
-        })))
+        let socket = connect(first.port).await?;
+        Ok(Response::new(Box::pin(coppice_relay::tunnel(socket, first, requests))))
     }
 }
 
@@ -75,36 +52,4 @@ async fn connect(port: u32) -> Result<TcpStream> {
         }
     }
     Err(Reason::PortClosed.error(format!("nothing listens on port {port}")))
-}
-
-/// Dropping `writer` closes the sending half. The reading side reports a broken connection.
-async fn upload(
-    mut data: Bytes,
-    mut requests: Streaming<TunnelRequest>,
-    mut writer: OwnedWriteHalf,
-) {
-    while writer.write_all(&data).await.is_ok() {
-        match requests.message().await {
-            Ok(Some(next)) => data = next.data,
-            Ok(None) => break,
-            // The guest's program must not take half an upload for a whole one: it gets a reset.
-            Err(_) => {
-                let _ = writer.as_ref().set_zero_linger();
-                let _ = shutdown(writer.as_ref().as_raw_fd(), Shutdown::Read);
-                return writer.forget();
-            }
-        }
-    }
-}
-
-/// An idle tunnel holds no buffer.
-async fn read(reader: &OwnedReadHalf) -> io::Result<Option<Bytes>> {
-    loop {
-        reader.readable().await?;
-        let mut data = Vec::with_capacity(READ_BYTES);
-        match reader.try_read_buf(&mut data) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            length => return Ok((length? > 0).then(|| data.into())),
-        }
-    }
 }

@@ -1,14 +1,25 @@
 //! Calls on their way into a guest.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use coppice_proto::{Link, Reason, refusals, v1::EndCause};
 use coppice_relay::{Hop, Router};
 use futures::FutureExt;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    net::TcpStream,
+    sync::{OwnedSemaphorePermit, watch},
+    time::timeout,
+};
 use tonic::{Extensions, Result, Status};
 
-use crate::{Node, guest::distrust, sandbox::OpenCall};
+use crate::{
+    Node,
+    guest::{Line, distrust},
+    sandbox::OpenCall,
+};
 
 /// A dying guest can break its connection a moment before its VM ends.
 const DYING: Duration = Duration::from_secs(2);
@@ -24,7 +35,10 @@ pub enum Departure {
 
 pub struct GuestHop {
     link: Link,
+    /// Weak, so that the line closes with its guest.
+    line: Weak<Line>,
     visit: Visit,
+    _direct_tunnel: Option<OwnedSemaphorePermit>,
 }
 
 /// One call's hold on a running guest.
@@ -41,7 +55,8 @@ impl Router for Node {
 
     async fn route(&self, _: &Extensions, sandbox_id: &str) -> Result<GuestHop> {
         let (line, visit) = self.ask(sandbox_id, |owner| owner.reach().boxed()).await?;
-        Ok(GuestHop { link: visit.hear(line.link()).await?, visit })
+        let link = visit.hear(line.link()).await?;
+        Ok(GuestHop { link, line: Arc::downgrade(&line), visit, _direct_tunnel: None })
     }
 }
 
@@ -82,6 +97,12 @@ impl Hop for GuestHop {
 
     async fn hear<T: Send>(&self, answer: impl Future<Output = Result<T>> + Send) -> Result<T> {
         self.visit.hear(answer).await
+    }
+
+    async fn dial(&mut self, port: u32) -> Option<TcpStream> {
+        let (socket, place) = self.line.upgrade()?.dial(port).await?;
+        self._direct_tunnel = Some(place);
+        Some(socket)
     }
 
     fn queued(&self) -> Duration {

@@ -49,6 +49,30 @@ async fn a_tunnel_reaches_any_local_address_and_closes_one_half_at_a_time() {
 }
 
 #[tokio::test]
+async fn tunnels_go_past_envd_up_to_a_limit_and_a_pause_ends_both_kinds() {
+    const NAME_THE_PEER: &str = "
+import _socket as s, os
+server = s.socket(); server.bind(('', 7001)); server.listen(); print('listening', flush=True)
+while True:
+    peer, (host, _) = server._accept(); os.write(peer, host.encode())
+";
+    let sandbox = sandbox().await;
+    let server = Command::argv(["python", "-Sc", NAME_THE_PEER]);
+    read_until(&mut sandbox.spawn(server).await.unwrap(), "listening").await;
+    let mut tunnels = Vec::new();
+    for number in 0..=64 {
+        let mut tunnel = sandbox.tunnel(7001).await.unwrap();
+        let peer = if number < 64 { HOST_ADDRESS.to_string() } else { "127.0.0.1".into() };
+        assert_eq!(tunnel.receive().await.unwrap().unwrap(), peer);
+        tunnels.push(tunnel);
+    }
+    sandbox.pause().await.unwrap();
+    for tunnel in &mut tunnels[63..] {
+        assert_fails(tunnel.receive().await, Reason::SandboxPaused);
+    }
+}
+
+#[tokio::test]
 async fn envd_answers_neither_a_tunnel_nor_a_process_of_its_own_guest() {
     let sandbox = sandbox().await;
     assert_fails(sandbox.tunnel(ENVD_PORT).await, Reason::PortClosed);

@@ -1,14 +1,18 @@
 //! The connection to envd. Callers make it themselves, so that a guest which ignores them holds up
 //! nobody else: its owner stays free to pause or delete it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use coppice_net::Namespace;
 use coppice_proto::{Link, guest::ENVD_PORT};
 use http::{Request, Uri, uri::Scheme};
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::{sync::Mutex, time::timeout};
+use tokio::{
+    net::TcpStream,
+    sync::{Mutex, OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, body::Body};
 use tower::BoxError;
@@ -20,16 +24,30 @@ const STREAM_WINDOW: u32 = 1 << 20;
 /// Bounds all of one guest's streams together.
 const CONNECTION_WINDOW: u32 = 256 << 20;
 const FRAME_BYTES: u32 = 256 << 10;
+/// Each takes a descriptor of the node's. Further tunnels go through envd.
+const MAX_DIRECT_TUNNELS: usize = 64;
+/// A firewall in the guest may drop what does not come from its loopback.
+const DIAL_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Dropping it closes the socket, whatever streams are open.
 pub struct Line {
     connection: Mutex<Option<Connection>>,
     namespace: Arc<Namespace>,
+    direct_tunnels: Arc<Semaphore>,
 }
 
 impl Line {
     pub fn new(namespace: Arc<Namespace>) -> Arc<Self> {
-        Arc::new(Self { connection: Mutex::default(), namespace })
+        let direct_tunnels = Semaphore::new(MAX_DIRECT_TUNNELS).into();
+        Arc::new(Self { connection: Mutex::default(), namespace, direct_tunnels })
+    }
+
+    /// Connects to a port past envd, if it answers on the guest's own address.
+    pub async fn dial(&self, port: u32) -> Option<(TcpStream, OwnedSemaphorePermit)> {
+        let port = u16::try_from(port).ok().filter(|port| ![0, ENVD_PORT].contains(port))?;
+        let place = self.direct_tunnels.clone().try_acquire_owned().ok()?;
+        let socket = timeout(DIAL_PATIENCE, self.namespace.connect(port)).await.ok()?.ok()?;
+        Some((socket, place))
     }
 
     /// Connects again if the last connection broke. An error has no reason, as on a broken link.
