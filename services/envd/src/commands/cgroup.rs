@@ -111,6 +111,17 @@ impl Cgroup {
         self.memory.as_ref().map_or(0, |it| count(&it.peak, "").unwrap_or(0))
     }
 
+    /// The page cache that has not been used twice.
+    pub fn inactive_cache(&self) -> u64 {
+        let stat = fs::read_to_string(self.path.join("memory.stat")).unwrap_or_default();
+        field(&stat, "inactive_file ").unwrap_or(0)
+    }
+
+    /// Frees page cache, oldest first. May wait for the disk.
+    pub fn reclaim(&self, bytes: u64) -> io::Result<()> {
+        fs::write(self.path.join("memory.reclaim"), format!("{bytes} swappiness=0"))
+    }
+
     /// A spare has seen no kill of either kind. That keeps its count of them at zero, and some
     /// kernels kill whatever is later cloned into a cgroup that was once killed.
     fn reset(&self) -> bool {

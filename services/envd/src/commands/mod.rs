@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod command;
+mod cooling;
 mod input;
 mod launch;
 mod output;
@@ -25,7 +26,7 @@ use coppice_proto::{
 };
 use tonic::{Request, Response, Result};
 
-use self::{cgroup::Cgroups, command::Reader, reaper::Reaper, table::Table};
+use self::{cgroup::Cgroups, command::Reader, cooling::Climate, reaper::Reaper, table::Table};
 use crate::{errors::invalid, metrics, server::Guest};
 
 #[derive(Clone)]
@@ -36,6 +37,7 @@ struct Shared {
     table: Table,
     reaper: Arc<Reaper>,
     cgroups: Cgroups,
+    climate: Climate,
 }
 
 impl CommandService {
@@ -46,11 +48,16 @@ impl CommandService {
             table,
             reaper: Reaper::start()?,
             cgroups: Cgroups::default(),
+            climate: Climate::default(),
         })))
     }
 
-    pub fn forget_finished(&self) {
-        self.0.table.forget_finished();
+    /// The guest has been restored.
+    pub fn begin_life(&self, forget_finished: bool) {
+        self.0.climate.begin_life();
+        if forget_finished {
+            self.0.table.forget_finished();
+        }
     }
 
     pub fn idle_for(&self) -> Option<Duration> {

@@ -20,6 +20,7 @@ use super::{
     Shared,
     cgroup::Cgroup,
     command::{Command, STDOUT},
+    cooling::{self, Cooling},
     input::Input,
     launch::{Launched, launch},
     output::Ring,
@@ -56,7 +57,7 @@ impl Supervisor {
         request: ExecRequest,
         mut input: OwnedMutexGuard<Input>,
     ) {
-        let Self { shared, command } = &self;
+        let (shared, command) = (&self.shared, &self.command);
         let Launched { pid, status, cgroup, stdio, argv, directory, at } = launched;
         let ExecRequest { env, stdin, keep_stdin_open, timeout, .. } = request;
         let pump = |(stream, pipe)| Pump { table: &shared.table, command, stream, pipe };
@@ -76,8 +77,10 @@ impl Supervisor {
             let close = !keep_stdin_open && !command.has_terminal;
             let _ = input.write(command, None, &stdin, close).await;
         };
+        let mut cooling = Cooling::new(&shared.climate, cgroup.clone());
         let serve = async {
-            tokio::join!(feed, join_all(pumps.iter().map(Pump::run)), self.sample_metrics());
+            let pumping = join_all(pumps.iter().map(Pump::run));
+            tokio::join!(feed, pumping, self.sample_metrics(), cooling.keep_on());
             pending().await
         };
         let exit = tokio::select! {
@@ -92,14 +95,24 @@ impl Supervisor {
         drop(stdio.peer);
         pumps.into_iter().for_each(Pump::finish);
         let run_time = Some(time::span(at.elapsed()));
-        self.finish(Exit { run_time, peak_memory_bytes: cgroup.peak_memory(), ..exit });
+        let peak_memory_bytes = cgroup.peak_memory();
+        self.finish(Exit { run_time, peak_memory_bytes, ..exit });
 
         command.input.lock().await.pipe = None;
-        let emptied = cgroup.emptied().await;
+        let emptied = tokio::select! {
+            biased;
+            emptied = cgroup.emptied() => emptied,
+            () = cooling.keep_on() => return,
+        };
         shared.table.retire(command);
         command.update(|state| state.cgroup = None);
         if emptied.is_ok() {
             shared.cgroups.give_back(cgroup);
+        }
+        if peak_memory_bytes >= cooling::LEAST_BYTES {
+            // The table alone decides how long the command's output is kept.
+            drop(self.command);
+            cooling.finish().await;
         }
     }
 

@@ -80,10 +80,12 @@ impl Envd for ControlService {
         clock_settime(ClockId::CLOCK_REALTIME, TimeSpec::new(now.seconds, now.nanos.into()))
             .or_internal("setting the guest's clock")?;
         reseed(&self.random, &request.entropy)?;
-        connections::reset_outside(caller).or_internal("resetting inherited connections")?;
-        self.freezer.thaw().await?;
-        if let Some(commands) = self.commands.as_ref().filter(|_| request.forget_commands) {
-            commands.forget_finished();
+        if !request.again {
+            connections::reset_outside(caller).or_internal("resetting inherited connections")?;
+            self.freezer.thaw().await?;
+        }
+        if let Some(commands) = &self.commands {
+            commands.begin_life(request.forget_commands);
         }
         let defaults = request.defaults.unwrap_or_default();
         self.take_identity(Identity::new(&request.sandbox_id, &request.template, defaults)).await?;

@@ -22,6 +22,8 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 /// The owner serves nobody while it asks whether its guest is idle.
 const IDLE_PATIENCE: Duration = Duration::from_secs(2);
 const MAX_MESSAGE_CHARS: usize = 1024;
+/// Starts a shell, and from it a program found through `PATH`, as nearly every command does.
+const WARM_UP: &str = "sh -c :; :";
 
 /// Who a guest is to be.
 #[derive(Default)]
@@ -70,8 +72,16 @@ impl Guest {
         let Identity { sandbox_id, template, defaults, forget_commands } = identity;
         let entropy = Bytes::copy_from_slice(&rand::random::<[u8; 64]>());
         let now = Some(time::now());
-        let request =
-            HandshakeRequest { sandbox_id, template, now, entropy, defaults, forget_commands };
+        let again = std::mem::replace(&mut self.had_handshake, true);
+        let request = HandshakeRequest {
+            sandbox_id,
+            template,
+            now,
+            entropy,
+            defaults,
+            forget_commands,
+            again,
+        };
         self.patiently(envd.handshake(request)).await.map(drop)
     }
 
@@ -81,7 +91,7 @@ impl Guest {
             .await?;
         let mut commands = CommandsClient::new(self.link().await?);
         let timeout = Some(time::span(PATIENCE / 4));
-        let nothing = ExecRequest { script: ":".into(), timeout, ..ExecRequest::default() };
+        let nothing = ExecRequest { script: WARM_UP.into(), timeout, ..ExecRequest::default() };
         let outcome = self.patiently(async {
             let mut events = commands.exec(nothing).await?.into_inner();
             while events.message().await?.is_some() {}

@@ -25,12 +25,13 @@ pub struct Guest {
     pub line: Arc<Line>,
     /// Bytes of memory and of disk that background captures added.
     uncounted: (u64, u64),
+    had_handshake: bool,
 }
 
 impl Guest {
     pub fn in_machine(node: &Node, machine: Machine) -> Self {
         let line = Line::new(machine.namespace.clone());
-        Self { node: node.clone(), machine, line, uncounted: (0, 0) }
+        Self { node: node.clone(), machine, line, uncounted: (0, 0), had_handshake: false }
     }
 
     /// Loads the manifest's memory, or boots its disk if it has none.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use coppice_client::{Command, Event, Sandbox, v1::Outcome};
-use coppice_tests::{SandboxExt, sandbox};
+use coppice_tests::{SandboxExt, eventually, sandbox};
 
 use super::durability::until_exited;
 
@@ -25,6 +25,24 @@ async fn a_command_that_exhausts_memory_fails_and_the_next_one_works() {
     assert_eq!((output.exit.outcome(), output.exit.code), (Outcome::OutOfMemory, 137));
     assert_eq!(output.stdout, "before\n");
     assert_eq!(sandbox.exec("exit 1").await.unwrap().exit.outcome(), Outcome::Exited);
+}
+
+#[tokio::test]
+async fn page_cache_that_nobody_comes_back_to_is_freed_but_not_what_a_child_inherits() {
+    let parent = sandbox().await;
+    parent.sh("head -c 48M /dev/zero > cold; sync cold").await;
+    let child = parent.child().await;
+    let cached_mib = async |sandbox: &Sandbox| {
+        sandbox.sh("fincore -nbo RES cold").await.trim().parse::<u64>().unwrap() >> 20
+    };
+    eventually("the cache is freed", async || {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        cached_mib(&parent).await < 8
+    })
+    .await;
+    // The child's clock stood still for a moment.
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    assert_eq!(cached_mib(&child).await, 48);
 }
 
 #[tokio::test]

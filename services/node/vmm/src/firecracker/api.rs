@@ -18,17 +18,10 @@ pub struct Api {
     unanswered: usize,
 }
 
-/// Stops the log of requests, which would crowd the guest's words out of the console's tail. The
-/// SDK's own model of this request insists on a log file.
-pub struct LogWarningsOnly(serde_json::Value);
+/// A request that the SDK's models cannot express.
+pub struct Put(pub &'static str, pub serde_json::Value);
 
-impl Default for LogWarningsOnly {
-    fn default() -> Self {
-        Self(serde_json::json!({ "level": "Warning" }))
-    }
-}
-
-impl RequestTrait for LogWarningsOnly {
+impl RequestTrait for Put {
     type Payload = serde_json::Value;
 
     fn method(&self) -> &'static str {
@@ -36,11 +29,11 @@ impl RequestTrait for LogWarningsOnly {
     }
 
     fn path(&self) -> String {
-        "/logger".into()
+        self.0.into()
     }
 
     fn payload(&self) -> &Self::Payload {
-        &self.0
+        &self.1
     }
 }
 

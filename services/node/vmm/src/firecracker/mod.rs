@@ -1,4 +1,4 @@
-//! Stock Firecracker under its jailer. Every request here is valid from 1.12 on.
+//! Stock Firecracker under its jailer. Every request here but the balloon's is valid from 1.12 on.
 
 mod api;
 mod cgroup;
@@ -15,6 +15,7 @@ use firecracker_rs_sdk::models::{
     MachineConfiguration, MemoryBackend, NetworkInterface, SnapshotCreateParams,
     SnapshotLoadParams, SnapshotType, VM_STATE_PAUSED, VM_STATE_RESUMED,
 };
+use serde_json::json;
 
 use crate::diffs::Diff;
 use crate::error::{Context, Error, Result};
@@ -22,7 +23,7 @@ use crate::hypervisor::{Hypervisor, guest_mac};
 use crate::jail::{self, Jail};
 use crate::process::Process;
 use crate::{Machine, blocking, kernel};
-use api::Api;
+use api::{Api, Put};
 use cgroup::Cgroup;
 pub use program::{Program, cpu_digest};
 
@@ -31,6 +32,7 @@ pub struct Firecracker {
     /// Dropped after the process.
     cgroup: Cgroup,
     api: Api,
+    takes_free_pages: bool,
     /// Firecracker may have forgotten changes that reached no diff, so the next must hold all pages.
     dirty_set_lost: bool,
 }
@@ -83,6 +85,13 @@ impl Hypervisor for Firecracker {
             tx_rate_limiter: None,
         };
         self.api.call(PutGuestNetworkInterfaceByID(&interface)).await?;
+        if self.takes_free_pages {
+            // Never inflated: the guest itself reports what it has freed. A later diff omits those
+            // pages, so they come back stale, which a free page may.
+            let balloon =
+                json!({ "amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true });
+            self.api.call(Put("/balloon", balloon)).await?;
+        }
         let start = InstanceActionInfo { action_type: ActionType::InstanceStart };
         self.api.call(CreateSyncAction(&start)).await
     }

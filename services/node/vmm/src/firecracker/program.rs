@@ -5,11 +5,12 @@ use std::fs::{self, OpenOptions};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde_json::json;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::Firecracker;
-use super::api::{Api, LogWarningsOnly};
+use super::api::{Api, Put};
 use super::cgroup::Hierarchy;
 use crate::error::{Context, Error, Result, needs, require};
 use crate::hypervisor::START_DEADLINE;
@@ -21,6 +22,7 @@ const OLDEST: Version = [1, 12, 0];
 /// Before this version, the Diff snapshots of larger guests are corrupt.
 const LARGE_DIFFS_FIXED: Version = [1, 15, 0];
 const LARGEST_SAFE_MIB: u32 = 3 << 10;
+const FREE_PAGE_REPORTING: Version = [1, 14, 0];
 
 pub struct Program {
     firecracker: PathBuf,
@@ -68,7 +70,8 @@ impl Program {
         let mut process = jail.start(|_| Process::spawn(command)).await?;
         let outcome = timeout(START_DEADLINE, connect(&mut process, &jail.root)).await;
         let api = process.explain("starting", START_DEADLINE, outcome.ok()).await?;
-        Ok(Firecracker { process, cgroup, api, dirty_set_lost: false })
+        let takes_free_pages = self.version >= FREE_PAGE_REPORTING;
+        Ok(Firecracker { process, cgroup, api, takes_free_pages, dirty_set_lost: false })
     }
 }
 
@@ -79,7 +82,9 @@ async fn connect(process: &mut Process, root: &Path) -> Result<Api> {
         match UnixStream::connect(root.join(jail::SOCKET)).await {
             Ok(stream) => {
                 let mut api = Api::new(stream);
-                return api.call(LogWarningsOnly::default()).await.map(|()| api);
+                // A log of requests would crowd the guest's words out of the console's tail.
+                let quiet = Put("/logger", json!({ "level": "Warning" }));
+                return api.call(quiet).await.map(|()| api);
             }
             Err(error) if output.is_err() => return Err(Error::Connection(error)),
             Err(_) => {}
