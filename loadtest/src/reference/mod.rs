@@ -160,7 +160,7 @@ impl Site {
         let disk = Some(Disk::DiskFile(self.copy_disk(disk).await?));
         vm.resume().await?;
         fs::set_permissions(memory, Permissions::from_mode(0o444))?;
-        Ok(Volume { disk, memory_file, device_state })
+        Ok(Volume { disk, memory_file, device_state, ..Volume::default() })
     }
 
     /// Returns the copy's name.

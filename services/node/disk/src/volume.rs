@@ -57,11 +57,10 @@ impl Volume {
             let memory = Memory { stack, size: memory_bytes, read_first: Arc::default() };
             storage.files.add_memory(&memory_layers.ids, memory, uid)
         });
-        let cold = memory_file
-            .as_ref()
-            .filter(|(grant, _)| grant.is_first && pins.iter().any(Pin::is_remote));
-        let prefetch = cold.map(|(_, memory)| {
-            let units = [memory.read_first.units(), predicted].concat();
+        let cold = memory_file.as_ref().filter(|(grant, _)| grant.is_first).map(|(_, it)| it);
+        let units = cold.map(|it| [it.read_first.units(), predicted].concat()).unwrap_or_default();
+        let read_first = working_set::first_spans(&units);
+        let prefetch = cold.filter(|_| pins.iter().any(Pin::is_remote)).map(|memory| {
             AbortOnDropHandle::new(tokio::spawn(working_set::prefetch(memory.stack.clone(), units)))
         });
 
@@ -74,6 +73,7 @@ impl Volume {
             disk: location.or(disk_file.as_ref().map(|file| volume::Disk::DiskFile(file.name()))),
             memory_file: memory_file.as_ref().map(|(file, _)| file.name()).unwrap_or_default(),
             device_state,
+            read_first,
         };
         let mut volume = Self {
             _device: device,

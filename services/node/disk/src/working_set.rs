@@ -7,6 +7,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use bytes::Bytes;
 use coppice_layers::Stack;
+use coppice_proto::internal::Span;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
@@ -14,6 +15,8 @@ use crate::blocking;
 
 const UNIT_BYTES: u64 = 128 << 10;
 const MAX_UNITS: usize = 1024;
+/// About what a restore and one command touch. They are read into the page cache ahead of the guest.
+const FIRST_UNITS: usize = 192;
 const PREFETCHES: usize = 8;
 /// Ends a device layer: the state, the units, their count, and this.
 const MARK: &[u8] = b"coppice-working-set/1";
@@ -51,6 +54,16 @@ pub fn split(layer: Bytes) -> (Bytes, Vec<u32>) {
         Some((layer.slice(..state_bytes), units.take(MAX_UNITS).collect()))
     };
     parts().unwrap_or((layer, Vec::new()))
+}
+
+pub fn first_spans(units: &[u32]) -> Vec<Span> {
+    let runs = units[..units.len().min(FIRST_UNITS)]
+        .chunk_by(|unit, next| unit.checked_add(1) == Some(*next));
+    let span = |run: &[u32]| Span {
+        offset: u64::from(run[0]) * UNIT_BYTES,
+        bytes: run.len() as u64 * UNIT_BYTES,
+    };
+    runs.map(span).collect()
 }
 
 /// Brings `units` into the cache. It stops at an error, which the guest's own read will meet too.

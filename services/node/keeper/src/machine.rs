@@ -45,6 +45,7 @@ impl Machine {
 
         let volume = Volume::attach(disk_server, self.uid, &manifest).await?;
         let Guest { volume, .. } = self.guest.insert(Guest { volume, resources, builder });
+        volume.read_ahead(files);
         if builder {
             volume.lift_limit(true).await;
         }

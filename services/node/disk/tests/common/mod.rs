@@ -57,6 +57,8 @@ pub struct Volume {
     pub disk: PathBuf,
     pub memory: Option<PathBuf>,
     pub device_state: Vec<u8>,
+    /// Offsets and lengths.
+    pub read_first: Vec<(u64, u64)>,
 }
 
 impl Node {
@@ -140,7 +142,8 @@ impl Node {
             volume::Disk::DiskDevice(path) => path.into(),
         };
         let memory = (!volume.memory_file.is_empty()).then(|| file(volume.memory_file));
-        Ok(Volume { id, disk, memory, device_state: volume.device_state.into() })
+        let read_first = volume.read_first.iter().map(|span| (span.offset, span.bytes)).collect();
+        Ok(Volume { id, disk, memory, device_state: volume.device_state.into(), read_first })
     }
 
     pub fn seal(&self, volume: &Volume) -> Stacks {

@@ -93,6 +93,21 @@ fn a_memory_stack_is_still_warm_when_it_is_used_again() {
 }
 
 #[test]
+fn what_one_restore_touched_is_read_ahead_for_the_first_of_its_next_snapshot() {
+    let node = Node::start();
+    let volume = node.attach(&snapshot(&node));
+    let touched = 1000 * PAGE;
+    with_mapping(volume.memory.as_ref().unwrap(), |memory| memory[touched as usize] += 1);
+    let diff = node.diff("tmpfs", &[(1000, 1)]);
+    let next = node.capture(&volume, &[&diff], b"state").unwrap().stacks.unwrap();
+
+    let spans = node.attach(&next).read_first;
+    assert!(spans.iter().any(|&(offset, bytes)| (offset..offset + bytes).contains(&touched)));
+    assert!(spans.iter().map(|(_, bytes)| bytes).sum::<u64>() < MEMORY_BYTES / 4, "{spans:?}");
+    assert_eq!(node.attach(&next).read_first, []);
+}
+
+#[test]
 fn device_state_is_replaced_by_a_full_capture_and_left_by_a_disk_only_one() {
     let node = Node::start();
     let old = snapshot(&node);
