@@ -3,9 +3,12 @@
 use coppice_proto::{
     Replies,
     internal::{FromSnapshot, LaunchRequest},
-    v1::{ForkResult, fork_result},
+    v1::{ForkResult, Sandbox, fork_result},
 };
-use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use futures::{
+    FutureExt, StreamExt,
+    stream::{self, FuturesUnordered},
+};
 use tonic::Result;
 
 use crate::{Node, sandbox::Birth};
@@ -29,11 +32,15 @@ impl Node {
         let admit = |_| self.admission.admit(&claim, &tenant, resources);
         let seats: Vec<_> = sandbox_ids.iter().map(admit).collect();
         drop(claim);
+        // With an idempotency key, the id may be in use, and a retry can still claim the sandbox.
+        let keyed = !request_digest.is_empty();
+        if !keyed && seats.iter().all(Result::is_err) {
+            let refusals = seats.into_iter().filter_map(Result::err).zip(0..);
+            return Ok(stream::iter(refusals).map(|(why, index)| report(Err(why), index)).boxed());
+        }
         let origin =
             self.origin(record.unwrap_or_default(), &template, resources, disk_only).await?;
 
-        // With an idempotency key, the id may be in use, and a retry can still claim the sandbox.
-        let keyed = !request_digest.is_empty();
         let births = sandbox_ids.into_iter().zip(seats).zip(0..).map(|((id, seat), index)| {
             let birth = Birth {
                 origin: origin.clone(),
@@ -47,15 +54,19 @@ impl Node {
             let mut unclaimed = Unclaimed((!keyed).then(|| (self.clone(), id)));
             born.map(move |born| {
                 unclaimed.claim();
-                let result = match born {
-                    Ok(sandbox) => fork_result::Result::Sandbox(sandbox),
-                    Err(error) => fork_result::Result::Failure(error.into()),
-                };
-                Ok(ForkResult { result: Some(result), index })
+                report(born, index)
             })
         });
         Ok(births.collect::<FuturesUnordered<_>>().boxed())
     }
+}
+
+fn report(born: Result<Sandbox>, index: u32) -> Result<ForkResult> {
+    let result = match born {
+        Ok(sandbox) => fork_result::Result::Sandbox(sandbox),
+        Err(error) => fork_result::Result::Failure(error.into()),
+    };
+    Ok(ForkResult { result: Some(result), index })
 }
 
 /// Deletes a sandbox whose caller hung up before learning its id.

@@ -3,11 +3,14 @@
 
 use std::{num::NonZero, pin::pin, thread, time::Duration};
 
-use tokio::sync::watch;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit, watch},
+    time::{Instant, sleep},
+};
 
 /// A start waits for I/O about half of the time.
 const STARTS_PER_CPU: usize = 2;
+const LONGEST_FIRST_COMMAND: Duration = Duration::from_millis(500);
 const LONGEST_IN_A_GUESTS_HANDS: Duration = Duration::from_secs(5);
 
 pub struct Pace {
@@ -15,12 +18,13 @@ pub struct Pace {
     turns: Semaphore,
     /// Apart from `turns`, so that no start keeps a node from making room.
     stores: Semaphore,
-    /// Starts under way.
+    /// Starts under way, or just over.
     busy: watch::Sender<usize>,
 }
 
 pub struct Turn<'a> {
     busy: &'a watch::Sender<usize>,
+    began: Instant,
     _permit: Option<SemaphorePermit<'a>>,
 }
 
@@ -33,9 +37,17 @@ impl Pace {
 
     #[tracing::instrument(target = "phase", name = "turn", skip_all)]
     pub async fn turn(&self) -> Turn<'_> {
-        let permit = self.turns.acquire().await.ok();
+        self.begin(self.turns.acquire().await.ok())
+    }
+
+    /// A warm guest's start is too light to wait, but its replacement waits for it.
+    pub fn turn_at_once(&self) -> Turn<'_> {
+        self.begin(None)
+    }
+
+    fn begin<'a>(&'a self, permit: Option<SemaphorePermit<'a>>) -> Turn<'a> {
         self.busy.send_modify(|busy| *busy += 1);
-        Turn { busy: &self.busy, _permit: permit }
+        Turn { busy: &self.busy, began: Instant::now(), _permit: permit }
     }
 
     pub async fn turn_to_store(&self) -> Option<SemaphorePermit<'_>> {
@@ -53,7 +65,7 @@ impl Pace {
 }
 
 /// Waits for a guest, which may never answer, and lets the turn pass to the next if that takes long.
-pub async fn briefly<T>(turn: Option<Turn<'_>>, answer: impl Future<Output = T>) -> T {
+pub async fn briefly<T>(turn: Turn<'_>, answer: impl Future<Output = T>) -> T {
     let mut answer = pin!(answer);
     let early = tokio::time::timeout(LONGEST_IN_A_GUESTS_HANDS, &mut answer).await;
     drop(turn);
@@ -64,8 +76,13 @@ pub async fn briefly<T>(turn: Option<Turn<'_>>, answer: impl Future<Output = T>)
 }
 
 impl Drop for Turn<'_> {
+    /// The sandbox's first command comes next, and takes about as long again.
     fn drop(&mut self) {
-        self.busy.send_modify(|busy| *busy -= 1);
+        let (busy, rest) = (self.busy.clone(), self.began.elapsed().min(LONGEST_FIRST_COMMAND));
+        tokio::spawn(async move {
+            sleep(rest).await;
+            busy.send_modify(|busy| *busy -= 1);
+        });
     }
 }
 
@@ -76,7 +93,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_guest_that_never_answers_keeps_no_other_from_starting() {
         let pace = Pace { turns: Semaphore::new(1), ..Pace::new() };
-        let silent = briefly(Some(pace.turn().await), std::future::pending::<()>());
+        let silent = briefly(pace.turn().await, std::future::pending::<()>());
         tokio::select! {
             () = silent => unreachable!(),
             next = tokio::time::timeout(2 * LONGEST_IN_A_GUESTS_HANDS, pace.turn()) => {

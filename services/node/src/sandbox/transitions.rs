@@ -98,18 +98,21 @@ impl Owner {
         epoch: u64,
         head: &Manifest,
         booted_copy: Option<&str>,
-    ) -> Result<(Guest, Option<Turn<'_>>)> {
+    ) -> Result<(Guest, Turn<'_>)> {
         let policy = guest::policy(record.sandbox.as_ref().and_then(|it| it.network.as_ref()))?;
+        // Before the pool's filler hears that a guest was taken.
+        let light = self.node.pace.turn_at_once();
         let warm = booted_copy.map(|id| self.node.take_warm_guest(id));
         warm.as_ref().inspect(|guest| count_pool_use("guests", guest.is_some()));
         let (mut guest, turn) = match warm.flatten() {
             Some(guest) => {
                 guest.set_policy(policy);
-                (guest, None)
+                (guest, light)
             }
             None => {
+                drop(light);
                 let turn = self.node.pace.turn().await;
-                (Guest::start_online(&self.node, head, policy).await?, Some(turn))
+                (Guest::start_online(&self.node, head, policy).await?, turn)
             }
         };
         let assigned = guest.machine.assign(&self.id, epoch).await;
