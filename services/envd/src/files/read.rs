@@ -2,8 +2,8 @@
 
 use std::{
     fs::{self, File},
-    io::{Read, Seek, SeekFrom, Take},
-    os::unix::fs::OpenOptionsExt,
+    io::{self, Seek, SeekFrom},
+    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
     path::PathBuf,
 };
 
@@ -11,14 +11,18 @@ use coppice_proto::{
     CHUNK_BYTES,
     v1::{FileChunk, FileInfo, ReadFileRequest},
 };
+use nix::errno::Errno;
 use tonic::Result;
 
 use super::{Batches, info, paths::Caller};
 use crate::errors::Explain;
 
+const PAGE_BYTES: usize = 4096;
+
 pub struct Download {
     path: PathBuf,
-    file: Take<File>,
+    file: File,
+    left: u64,
     /// Goes with the first chunk.
     info: Option<FileInfo>,
     /// A guess at the next chunk's size, so that a small file takes a small buffer.
@@ -41,8 +45,25 @@ impl Download {
             }
         }
         let info = Some(info::describe(&path, &caller.accounts)?);
-        let expected = metadata.len().min(CHUNK_BYTES as u64) as usize;
-        Ok(Self { path, file: file.take(length), info, expected })
+        let expected = metadata.len().saturating_add(1).min(CHUNK_BYTES as u64) as usize;
+        Ok(Self { path, file, left: length, info, expected })
+    }
+
+    fn read_more(&mut self, data: &mut Vec<u8>) -> io::Result<usize> {
+        if data.len() == data.capacity() || data.capacity() < PAGE_BYTES {
+            data.reserve(PAGE_BYTES);
+        }
+        let most = self.left.min((CHUNK_BYTES - data.len()) as u64) as usize;
+        let room = data.spare_capacity_mut();
+        // SAFETY: the descriptor is open, and the kernel writes within `room`.
+        let count = unsafe {
+            libc::read(self.file.as_raw_fd(), room.as_mut_ptr().cast(), most.min(room.len()))
+        };
+        let count = Errno::result(count)? as usize;
+        // SAFETY: the kernel has filled these bytes.
+        unsafe { data.set_len(data.len() + count) };
+        self.left -= count as u64;
+        Ok(count)
     }
 }
 
@@ -51,7 +72,8 @@ impl Batches for Download {
 
     fn next_batch(&mut self) -> Result<(FileChunk, bool)> {
         let mut data = Vec::with_capacity(self.expected);
-        self.file.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data).at(&self.path)?;
+        // `read_to_end` would start small, and take six system calls for a chunk.
+        while data.len() < CHUNK_BYTES && self.read_more(&mut data).at(&self.path)? > 0 {}
         self.expected = CHUNK_BYTES;
         let more = data.len() == CHUNK_BYTES;
         Ok((FileChunk { data: data.into(), info: self.info.take() }, more))
