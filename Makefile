@@ -16,7 +16,7 @@ MAKEFLAGS += --no-print-directory
 .SILENT:
 .PHONY: bench-rig bench-images bench-scale
 .PHONY: cluster cluster-down test-compose test-faults test-soak
-.PHONY: package test-install help demo serve bench build build-cluster programs assets initramfs packages \
+.PHONY: package test-install help demo serve bench build build-cluster programs assets kernel initramfs packages \
 	test-packages test-assets lint test test-unit test-qemu test-cluster test-firecracker test-e2b test-python
 
 help:
@@ -29,7 +29,8 @@ demo: build ## fork a running sandbox into 16 rollouts
 serve: build ## run coppiced in the foreground; ARGS are its flags
 	exec target/release/coppiced $(ARGS)
 
-cluster: build-cluster ## start a cluster on this machine, with docker compose
+cluster: kernel ## start a cluster on this machine, with docker compose
+	$(MAKE) build-cluster
 	deploy/compose/cluster up
 
 cluster-down: ## stop it; ARGS=--volumes also deletes its data
@@ -66,7 +67,8 @@ build-cluster: ## those, and the cluster's programs
 	scripts/packages cluster
 	$(MAKE) build PROGRAMS="$(PROGRAMS) $(CLUSTER_PROGRAMS)"
 
-package: build-cluster ## a release archive with its installer, in target/package
+package: kernel ## a release archive with its installer, in target/package
+	$(MAKE) build-cluster
 	$(RELEASE) --bin coppice-demo
 	scripts/package
 
@@ -74,6 +76,12 @@ programs: packages
 	$(RELEASE) $(PROGRAMS:%=--bin %)
 
 assets: target/assets/vmlinux target/assets/base.tar target/assets/firecracker ## kernel, base image and Firecracker
+
+kernel: target/kernel/tuned ## build the tuned guest kernel; every later build uses it in place of Debian's
+
+target/kernel/tuned: scripts/assets/kernel.config
+	scripts/packages kernel
+	scripts/assets/tuned-kernel $(@D)
 
 initramfs: target/kernel/version ## only envd, and the initramfs that holds it
 	$(RELEASE) --bin envd
