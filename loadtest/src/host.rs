@@ -36,7 +36,7 @@ pub const RUN: &str = "/run/coppice";
 /// The server has settled once it spends at most `QUIET_TICKS` hundredths of a second in this time.
 const QUIET_FOR: Duration = Duration::from_millis(150);
 const QUIET_TICKS: u64 = 2;
-const SETTLE_WITHIN: Duration = Duration::from_secs(15);
+const SETTLE_WITHIN: Duration = Duration::from_secs(90);
 /// In `/proc/meminfo`. Kernel stacks are part of `VmallocUsed`.
 const KERNEL_FIELDS: [&str; 5] = ["Slab", "PageTables", "SecPageTables", "VmallocUsed", "Percpu"];
 

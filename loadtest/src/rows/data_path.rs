@@ -18,7 +18,7 @@ use crate::{
 
 const SMALL: usize = 4 << 10;
 /// `e2b_rows.py` and `guest_server.py` use the same path and port.
-const PATH: &str = "/home/user/payload";
+pub const PATH: &str = "/home/user/payload";
 pub const PORT: u16 = 8000;
 
 #[derive(Clone, Copy)]

@@ -31,6 +31,7 @@ pub fn large_rows(settings: &Settings) -> Vec<Row> {
 
 pub async fn measure(bench: &Bench) -> Result<()> {
     let (references, parent) = (bench.references().await?, bench.create_for_work().await?);
+    show_demand(&parent, GROUP).await?;
     let round = async || {
         let [first, last, floor] = beside_floor(bench, &parent, GROUP).await?;
         bench.settle().await;
@@ -43,11 +44,18 @@ pub async fn measure(bench: &Bench) -> Result<()> {
 pub async fn measure_large(bench: &Bench) -> Result<()> {
     bench.references().await?;
     let parent = bench.create_for_work().await?;
+    show_demand(&parent, bench.settings.crowd as usize).await?;
     let round = async || {
         let [_, last, floor] = beside_floor(bench, &parent, bench.settings.crowd as usize).await?;
         Ok([last, floor])
     };
     bench.sample(["large-fork", "large-fork.floor"], Cost::Highest, round).await
+}
+
+/// An untimed fork, after which the node's pools stand as they do in a trainer's later steps.
+async fn show_demand(parent: &Sandbox, count: usize) -> Result<()> {
+    let children: Vec<_> = parent.fork(count as u32).await?.try_collect().await?;
+    Ok(try_join_all(children.iter().map(Sandbox::delete)).await.map(drop)?)
 }
 
 /// The first child, the last, and Floor's last.

@@ -10,11 +10,12 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use super::data_path::{Native, Operation, PORT, reply_head, request};
+use super::data_path::{Native, Operation, PATH, PORT, reply_head, request};
 use crate::{
     host::OUTSIDE,
     options::Settings,
     worker::{Bench, Cost},
+    workload::Shell,
 };
 
 pub fn rows(settings: &Settings) -> Vec<Row> {
@@ -22,9 +23,9 @@ pub fn rows(settings: &Settings) -> Vec<Row> {
         let row = Row::new(key, format!("{name}, {} MiB", settings.large_mib));
         row.unit(Unit::MebibytesPerSecond).beside("raw TCP", format!("{key}.raw")).at_least(0.7)
     };
-    [("write", "file write"), ("read", "file read"), ("proxy", "proxy"), ("egress", "egress")]
-        .map(row)
-        .into()
+    let files =
+        [("new", "file write, new"), ("write", "file write, over one"), ("read", "file read")];
+    files.into_iter().chain([("proxy", "proxy"), ("egress", "egress")]).map(row).collect()
 }
 
 pub async fn measure(bench: &Bench) -> Result<()> {
@@ -36,11 +37,20 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     let rate = |milliseconds: f64| f64::from(bench.settings.large_mib) * 1e3 / milliseconds;
     bench.settle().await;
 
-    for (key, operation) in
-        [("write", Operation::Write), ("read", Operation::Read), ("proxy", Operation::Fetch)]
-    {
+    let sandbox = native.sandbox.clone();
+    for (key, operation) in [
+        ("new", Operation::Write),
+        ("write", Operation::Write),
+        ("read", Operation::Read),
+        ("proxy", Operation::Fetch),
+    ] {
+        let make_way = async || {
+            if key == "new" { sandbox.run(&["rm", "-f", PATH], Vec::new()).await } else { Ok(()) }
+        };
         let round = async || {
+            make_way().await?;
             let own = timed(native.perform(operation, payload.len())).await?;
+            make_way().await?;
             let reference = match operation {
                 Operation::Write => timed(raw.send("write", &payload)).await,
                 Operation::Read => timed(raw.receive("read")).await,
