@@ -1,12 +1,14 @@
 //! Reply streams on their way back. Each keeps its hop until it ends or is dropped.
 
-use std::future::ready;
+use std::{future::ready, pin::pin};
 
 use coppice_proto::{
-    Reason, Replies, time,
+    OrInternal, Reason, Replies, time,
     v1::{CommandEvent, Exit, Outcome, Started, command_event::Event},
 };
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, stream};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::{Result, Status, Streaming, metadata::MetadataValue};
 
 use crate::Hop;
@@ -14,14 +16,33 @@ use crate::Hop;
 const STARTED_TRAILER: &str = "coppice-started";
 const KILLED: i32 = 9;
 
-pub fn forward<T: Send + 'static>(
-    hop: impl Hop,
-    replies: impl Stream<Item = Result<T>> + Send + Unpin + 'static,
-) -> Replies<T> {
+pub fn forward<T: Send + 'static>(hop: impl Hop, replies: Streaming<T>) -> Replies<T> {
     let replies = stream::try_unfold((hop, replies), |(hop, mut replies)| async move {
-        Ok(hop.hear(replies.try_next()).await?.map(|reply| (reply, (hop, replies))))
+        Ok(hop.hear(replies.message()).await?.map(|reply| (reply, (hop, replies))))
     });
     replies.fuse().boxed()
+}
+
+/// As `forward`, but lets go of `replies` when the other side leaves, even if nobody reads them.
+pub fn forward_until_departure<T: Send + 'static>(
+    hop: impl Hop,
+    replies: impl Stream<Item = Result<T>> + Send + 'static,
+) -> Replies<T> {
+    let (sender, mut receiver) = mpsc::channel(1);
+    let copy = async move {
+        let mut replies = pin!(replies);
+        while let Some(reply) = replies.next().await
+            && sender.send(reply?).await.is_ok()
+        {}
+        Ok(())
+    };
+    let copying = AbortOnDropHandle::new(tokio::spawn(async move { hop.hear(copy).await }));
+    Box::pin(async_stream::try_stream! {
+        while let Some(reply) = receiver.recv().await {
+            yield reply;
+        }
+        copying.await.or_internal("passing replies on")??;
+    })
 }
 
 #[derive(PartialEq)]
@@ -131,6 +152,8 @@ fn with_started(mut error: Status, started: &'static str) -> Status {
 
 #[cfg(test)]
 mod tests {
+    use futures::TryStreamExt;
+
     use super::*;
 
     #[tokio::test]

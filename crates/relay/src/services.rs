@@ -178,7 +178,7 @@ impl<R: Router> Ports for Relay<R> {
         let Some(socket) = hop.dial(first.port).await else {
             return streamed(pass!(hop, PortsClient::tunnel(first, rest)));
         };
-        Ok(Response::new(replies::forward(hop, Box::pin(tunnel(socket, first, rest)))))
+        Ok(Response::new(replies::forward_until_departure(hop, tunnel(socket, first, rest))))
     }
 }
 
