@@ -20,7 +20,8 @@ use crate::{
     merge::Chain,
     storage::{Storage, check_device_state},
     throttle::Drive,
-    ublk, working_set,
+    ublk,
+    working_set::{self, WorkingSet},
 };
 
 pub struct Volume {
@@ -54,11 +55,12 @@ impl Volume {
         let memory_layers = Chain::new(stacks.memory, stack.layers(), stack.layers().len());
 
         let memory_file = (!memory_layers.ids.is_empty()).then(|| {
-            let memory = Memory { stack, size: memory_bytes, read_first: Arc::default() };
+            let read_first = Arc::new(WorkingSet::new(predicted));
+            let memory = Memory { stack, size: memory_bytes, read_first };
             storage.files.add_memory(&memory_layers.ids, memory, uid)
         });
         let cold = memory_file.as_ref().filter(|(grant, _)| grant.is_first).map(|(_, it)| it);
-        let units = cold.map(|it| [it.read_first.units(), predicted].concat()).unwrap_or_default();
+        let units = cold.map(|it| it.read_first.units()).unwrap_or_default();
         let read_first = working_set::first_spans(&units);
         let prefetch = cold.filter(|_| pins.iter().any(Pin::is_remote)).map(|memory| {
             AbortOnDropHandle::new(tokio::spawn(working_set::prefetch(memory.stack.clone(), units)))

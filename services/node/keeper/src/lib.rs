@@ -3,6 +3,7 @@
 
 mod handle;
 mod machine;
+mod read_ahead;
 mod service;
 mod usage;
 mod volume;

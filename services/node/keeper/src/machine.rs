@@ -11,7 +11,7 @@ use coppice_proto::{
 use coppice_vmm::{Exit, Vm};
 use tonic::Result;
 
-use crate::{Config, volume::Volume};
+use crate::{Config, read_ahead, volume::Volume};
 
 /// End one with `destroy`.
 pub struct Machine {
@@ -25,6 +25,8 @@ struct Guest {
     volume: Volume,
     resources: Resources,
     builder: bool,
+    /// The capture for which it stopped, until it runs again.
+    stopped_as: Option<Manifest>,
 }
 
 impl Machine {
@@ -44,8 +46,9 @@ impl Machine {
         }
 
         let volume = Volume::attach(disk_server, self.uid, &manifest).await?;
-        let Guest { volume, .. } = self.guest.insert(Guest { volume, resources, builder });
-        volume.read_ahead(files);
+        let Guest { volume, .. } =
+            self.guest.insert(Guest { volume, resources, builder, stopped_as: None });
+        read_ahead::begin(&mut volume.files, files);
         if builder {
             volume.lift_limit(true).await;
         }
@@ -65,6 +68,8 @@ impl Machine {
         let captured = self.sync_and_capture(disk_only, stay_stopped).await;
         let guest = started(&mut self.guest)?;
         guest.volume.lift_limit(guest.builder).await;
+        let last = captured.as_ref().ok().filter(|_| stay_stopped && !disk_only);
+        guest.stopped_as = last.and_then(|capture| capture.head.clone());
         captured
     }
 
@@ -106,6 +111,9 @@ impl Machine {
     }
 
     pub async fn run(&mut self) -> Result<()> {
+        if let Some(guest) = &mut self.guest {
+            guest.stopped_as = None;
+        }
         self.vm.resume().await.or_internal("resuming a VM")
     }
 
@@ -133,6 +141,9 @@ impl Machine {
         self.vm.destroy().await;
         if let Some(guest) = self.guest {
             guest.volume.detach().await;
+            if let Some(manifest) = guest.stopped_as {
+                tokio::spawn(read_ahead::prepare(self.config, manifest));
+            }
         }
     }
 }

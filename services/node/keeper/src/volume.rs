@@ -8,12 +8,11 @@ use std::{
 use coppice_proto::{
     Link, OrInternal, ids,
     internal::{
-        self, AttachVolumeRequest, DetachRequest, Manifest, SealRequest, SealResponse, Span,
+        self, AttachVolumeRequest, DetachRequest, Manifest, SealRequest, SealResponse,
         ThrottleRequest, disk_server_client::DiskServerClient, volume::Disk,
     },
 };
 use coppice_vmm::Capture;
-use nix::fcntl::{PosixFadviseAdvice::POSIX_FADV_WILLNEED, posix_fadvise};
 use tokio::{fs::File, process::Command};
 use tonic::Result;
 
@@ -49,24 +48,6 @@ impl Volume {
             }
         }
         Ok(volume)
-    }
-
-    /// Has the kernel fetch the guest's first pages side by side, while the hypervisor loads. The
-    /// disk server cannot ask its own mount: killed at that moment, it would wait for itself.
-    pub fn read_ahead(&mut self, fuse_mount: &Path) {
-        let spans = std::mem::take(&mut self.files.read_first);
-        let path = fuse_mount.join(&self.files.memory_file);
-        if spans.is_empty() {
-            return;
-        }
-        // After a failure the guest faults its pages in by itself.
-        tokio::task::spawn_blocking(move || {
-            let file = std::fs::File::open(path).ok()?;
-            let ask = |span: Span| {
-                posix_fadvise(&file, span.offset as i64, span.bytes as i64, POSIX_FADV_WILLNEED)
-            };
-            spans.into_iter().try_for_each(ask).ok()
-        });
     }
 
     /// The journal keeps a disk sound when it is booted without the memory that went with it.

@@ -25,7 +25,7 @@ use super::{
 const FOREVER: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 /// A restored guest touches scattered pages. Less costs round trips, and more costs page cache for
 /// little gain: `docs/storage.md` has the counts.
-const READ_AHEAD_BYTES: u32 = 128 << 10;
+const READ_AHEAD_BYTES: u32 = 32 << 10;
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// Read-ahead counts against this limit, which all VMs share.
 const MAX_BACKGROUND_REQUESTS: u16 = 1024;
