@@ -6,6 +6,10 @@ use std::{collections::BTreeMap, env, fs, process::Stdio, time::Instant};
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use coppice_bench::{plot, report::Report};
+use nix::{
+    sys::signal::{Signal::SIGTERM, killpg},
+    unistd::Pid,
+};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::Command,
@@ -20,7 +24,7 @@ use crate::{
     workload::Workload,
 };
 
-const RIG_LIVES: usize = 4;
+const RIG_LIVES: usize = 6;
 
 struct Driver<'a> {
     options: &'a Options,
@@ -94,8 +98,10 @@ fn command(options: &Options, script: &str) -> Command {
 
 impl Driver<'_> {
     async fn measure(&mut self, groups: &[Group]) -> Result<()> {
-        let in_rig = self.options.rig;
-        for groups in groups.chunk_by(|a, b| !in_rig && a.wants_pools() == b.wants_pools()) {
+        let Options { rig: in_rig, ref settings, .. } = *self.options;
+        let share_a_server =
+            |a: &Group, b: &Group| !in_rig && a.spare_vms(settings) == b.spare_vms(settings);
+        for groups in groups.chunk_by(share_a_server) {
             let mut failures = self.live(groups).await?;
             for _ in 1..RIG_LIVES {
                 if !in_rig || failures.is_empty() {
@@ -119,11 +125,15 @@ impl Driver<'_> {
             BTreeMap::from_iter(groups.iter().map(|&it| (it, "the worker ended".to_owned())));
         let mut worker = self.worker(groups)?.stdout(Stdio::piped()).spawn()?;
         let mut lines = BufReader::new(worker.stdout.take().context("no pipe")?).lines();
+        // A rig holds nothing worth a clean stop, which a hung guest would draw out.
+        let rig = worker.id().filter(|_| self.options.rig).map(|id| Pid::from_raw(id as i32));
+        let end_rig = || rig.map(|group| killpg(group, SIGTERM));
         loop {
             let line = tokio::select! {
                 biased;
-                // The terminal has told the worker too.
+                // The terminal has told any other worker.
                 _ = self.interrupt.recv() => {
+                    end_rig();
                     worker.wait().await?;
                     bail!("interrupted");
                 }
@@ -131,7 +141,12 @@ impl Driver<'_> {
             };
             let Some(line) = line else { break };
             match serde_json::from_str(&line) {
-                Ok(message) => self.hear(message, &mut failures),
+                Ok(message) => {
+                    if matches!(message, Message::Finished(..) | Message::Failed(..)) {
+                        end_rig();
+                    }
+                    self.hear(message, &mut failures);
+                }
                 Err(_) => eprintln!("{line}"),
             }
         }
@@ -146,13 +161,14 @@ impl Driver<'_> {
             groups: groups.into(),
             settings: settings.clone(),
             owns_server: !running,
+            in_rig: *rig,
             rounds_done: self.rounds_done.clone(),
         };
         let mut worker = if *running {
             Command::new(&program)
         } else if *rig {
             let mut rig = command(self.options, "scripts/rig");
-            rig.env("RIG_DISK", host::prepared("rig-disk"));
+            rig.env("RIG_DISK", host::prepared("rig-disk")).process_group(0);
             for (name, default) in [("RIG_SECONDS", "1200"), ("RIG_MEMORY_MIB", "8192")] {
                 rig.env(name, env::var(name).unwrap_or(default.into()));
             }
@@ -164,8 +180,8 @@ impl Driver<'_> {
         if !running {
             worker.env("COPPICE_METRICS", host::METRICS.to_string());
             worker.env("COPPICE_ALLOW_PRIVATE", host::OUTSIDE.to_string());
-            if !groups[0].wants_pools() {
-                worker.envs([("COPPICE_SPARE_VMS", "0"), ("COPPICE_WARM_GUESTS", "0")]);
+            if let Some(spare) = groups[0].spare_vms(settings) {
+                worker.env("COPPICE_SPARE_VMS", spare.to_string()).env("COPPICE_WARM_GUESTS", "0");
             }
             worker.arg(&program);
         }
@@ -188,6 +204,7 @@ impl Driver<'_> {
                 }
             }
             Message::Note(series, note) => drop(self.report.notes.insert(series, note)),
+            Message::LostGuests(count) => self.report.lost_guests += count,
             Message::Failed(group, why) => {
                 eprintln!("==> {} failed: {why}", name(&group));
                 failures.insert(group, why);

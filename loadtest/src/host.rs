@@ -20,13 +20,12 @@ use nix::{
     sched::{CloneFlags, setns, unshare},
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpSocket, TcpStream},
     process::Command,
     time::sleep,
 };
 
-use crate::workload::Shell;
+use crate::{metrics::Metrics, workload::Shell};
 
 /// Both are in the network namespace of `loadtest/with-server`.
 pub const METRICS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 9100);
@@ -137,11 +136,7 @@ impl Server {
     }
 
     pub async fn metrics(&self) -> Result<Metrics> {
-        let (mut stream, mut text) = (TcpStream::connect(METRICS).await?, String::new());
-        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
-        stream.read_to_string(&mut text).await?;
-        ensure!(text.contains("coppice_"), "the server gave no metrics");
-        Ok(Metrics(text))
+        Metrics::fetch(METRICS).await
     }
 
     /// The API does not tell, so this looks whose tap a MiB passes through.
@@ -182,23 +177,6 @@ impl Hypervisor {
         let socket = inside.join().map_err(|_| anyhow!("a thread panicked"))??;
         socket.set_nodelay(true)?;
         Ok(socket.connect((GUEST_ADDRESS, port).into()).await?)
-    }
-}
-
-pub struct Metrics(String);
-
-impl Metrics {
-    /// Of the series with this name whose labels hold all of `labels`.
-    pub fn sum(&self, name: &str, labels: &[&str]) -> f64 {
-        let value = |line: &str| {
-            let (theirs, value) = line.strip_prefix(name)?.strip_prefix('{')?.split_once("} ")?;
-            value.parse::<f64>().ok().filter(|_| labels.iter().all(|it| theirs.contains(it)))
-        };
-        self.0.lines().filter_map(value).sum()
-    }
-
-    pub fn pool_hits(&self, pool: &str) -> f64 {
-        self.sum("coppice_pool_uses_total", &[pool, "\"hit\""])
     }
 }
 

@@ -4,6 +4,8 @@
 
 mod driver;
 mod host;
+mod losses;
+mod metrics;
 mod options;
 mod reference;
 mod rows;

@@ -47,6 +47,9 @@ pub struct Settings {
     /// What guests do before each capture
     #[arg(long, default_value = "file")]
     pub workload: Workload,
+    /// After each group, print the mean time of each phase in the server
+    #[arg(long)]
+    pub profile: bool,
     /// A Python that has the `e2b` package, to time that SDK beside the native API
     #[arg(long, value_name = "PYTHON")]
     pub e2b_python: Option<PathBuf>,

@@ -28,6 +28,8 @@ pub struct Report {
     pub notes: BTreeMap<String, String>,
     /// Rounds that the rig lost, and that were taken again.
     pub lost: usize,
+    /// Those that it lost in rounds which went on without them.
+    pub lost_guests: usize,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -97,6 +99,7 @@ impl Report {
         }
         if self.platform.in_rig {
             lines.push(format!("Rounds that the rig lost: {}.", self.lost));
+            lines.push(format!("Guests that it lost in other rounds: {}.", self.lost_guests));
         }
         if cfg!(debug_assertions) {
             lines.push("**The benchmark is a debug build.**".into());
@@ -159,6 +162,7 @@ impl Report {
             "cores": thread::available_parallelism().ok(),
             "conditions": self.conditions,
             "lost_rounds": self.lost,
+            "lost_guests": self.lost_guests,
             "rows": Vec::from_iter(rows.iter().map(row)),
         })
     }

@@ -24,6 +24,7 @@ pub struct Job {
     pub groups: Vec<Group>,
     pub settings: Settings,
     pub owns_server: bool,
+    pub in_rig: bool,
     /// In earlier lives of the rig, by each round's first series.
     pub rounds_done: BTreeMap<String, usize>,
 }
@@ -34,6 +35,7 @@ pub enum Message {
     /// Samples that were taken by turns, each with its series.
     Round(Vec<(String, f64)>),
     Note(String, String),
+    LostGuests(usize),
     Finished(Group, Duration),
     CannotRun(Group, String),
     Failed(Group, String),
@@ -70,6 +72,7 @@ pub enum Cost {
 pub struct Bench {
     pub client: Client,
     pub settings: Settings,
+    pub in_rig: bool,
     /// On every sandbox of this run, so that none is left behind.
     labels: BTreeMap<String, String>,
     rounds_done: BTreeMap<String, usize>,
@@ -81,6 +84,7 @@ pub async fn run(job: Job) -> Result<()> {
     let bench = Bench {
         client: Client::from_env().await?,
         settings: job.settings,
+        in_rig: job.in_rig,
         labels: [("bench".into(), format!("{}-{}", std::process::id(), time::now()))].into(),
         rounds_done: job.rounds_done,
         server: job.owns_server.then(Server::find).transpose()?,
@@ -90,13 +94,13 @@ pub async fn run(job: Job) -> Result<()> {
     let measure = async {
         for group in job.groups {
             let began = Instant::now();
-            let outcome = group.measure(&bench).await;
-            bench.clear().await?;
+            let outcome = bench.profile(group.measure(&bench)).await;
             Message::send(match outcome {
                 Ok(()) => Message::Finished(group, began.elapsed()),
                 Err(why) if why.is::<CannotRun>() => Message::CannotRun(group, why.to_string()),
                 Err(why) => Message::Failed(group, format!("{why:#}")),
             });
+            bench.clear().await?;
         }
         Ok(())
     };
@@ -113,6 +117,18 @@ pub async fn run(job: Job) -> Result<()> {
 impl Bench {
     pub fn server(&self) -> Result<&Server> {
         Ok(self.server.as_ref().ok_or(CannotRun("it needs a server of the benchmark's own"))?)
+    }
+
+    async fn profile(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let Some(server) = self.server.as_ref().filter(|_| self.settings.profile) else {
+            return work.await;
+        };
+        let before = server.metrics().await?;
+        work.await?;
+        for line in server.metrics().await?.profile_since(&before) {
+            println!("    {line}");
+        }
+        Ok(())
     }
 
     pub async fn references(&self) -> Result<&References> {
@@ -188,6 +204,10 @@ impl Bench {
 
     pub fn record<'a>(&self, round: impl IntoIterator<Item = (&'a str, f64)>) {
         Message::Round(round.into_iter().map(|(key, value)| (key.into(), value)).collect()).send();
+    }
+
+    pub fn report_lost_guests(&self, count: usize) {
+        Message::LostGuests(count).send();
     }
 
     pub fn note(&self, series: &str, note: impl Into<String>) {

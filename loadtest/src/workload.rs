@@ -57,15 +57,13 @@ impl Workload {
 }
 
 /// Writes new bytes to `path`. They are random within each MiB, which takes little CPU.
-pub async fn fill(shell: &impl Shell, path: &str, mib: usize, direct: bool) -> Result<()> {
+pub async fn fill(shell: &impl Shell, path: &str, mib: usize) -> Result<()> {
     let script = format!(
-        "import mmap, os
-block = mmap.mmap(-1, 1 << 20)
-block.write(os.urandom(1 << 20))
-file = os.open({path:?}, os.O_WRONLY | os.O_CREAT | {flags})
+        "import os
+block = os.urandom(1 << 20)
+file = os.open({path:?}, os.O_WRONLY | os.O_CREAT)
 for _ in range({mib}):
-    assert os.write(file, block) == len(block)",
-        flags = if direct { "os.O_DIRECT" } else { "0" },
+    assert os.write(file, block) == len(block)"
     );
     shell.run(&["python", "-I", "-S", "-c", &script], Vec::new()).await
 }

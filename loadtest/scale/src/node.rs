@@ -1,7 +1,12 @@
 //! A node without VMs. Towards the rest of the cluster it does what a real one does for a create,
 //! over connections of its own. Its sandboxes never time out.
 
-use std::{collections::BTreeMap, future::pending, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    future::pending,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::Result;
 use coppice_events::Log;
@@ -38,6 +43,9 @@ const START_TRIES: usize = 10;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const BETWEEN_REPORTS: Duration = Duration::from_millis(5);
 
+/// Every node says that it has this cached. Otherwise the first would get all the early creates.
+static TEMPLATE: OnceLock<String> = OnceLock::new();
+
 pub struct Node {
     id: String,
     records: Records,
@@ -51,7 +59,6 @@ pub struct Node {
 struct Ledger {
     usage: BTreeMap<String, Usage>,
     claimed: Vec<String>,
-    cached: Vec<String>,
 }
 
 impl Node {
@@ -97,6 +104,7 @@ impl Node {
     async fn launch(self: Arc<Self>, request: LaunchRequest) -> tonic::Result<Vec<ForkResult>> {
         let source = request.source.clone().unwrap_or_default();
         let source_id = source.record.as_ref().map_or("", SnapshotRecord::id);
+        TEMPLATE.get_or_init(|| source_id.into());
         {
             let (mut ledger, size) = (self.ledger.lock(), source.resources.unwrap_or_default());
             let (usage, count) = (
@@ -107,7 +115,6 @@ impl Node {
             usage.cpus += count * size.cpus;
             usage.memory_mib += u64::from(count) * u64::from(size.memory_mib);
             ledger.claimed.extend(request.grant.iter().map(|grant| grant.id.clone()));
-            ledger.cached = vec![source_id.into()];
         }
         self.changed.notify_one();
 
@@ -140,7 +147,8 @@ impl Node {
         let first = parts.message().await?.unwrap_or_default();
         while parts.message().await?.is_some() {}
         let name = first.part.and_then(|part| part.options).unwrap_or_default().name;
-        let record = sandbox::template(first.tenant, name, self.id.clone());
+        // Its maker would get all the early creates too.
+        let record = sandbox::template(first.tenant, name, "retired".into());
         let pending = SnapshotRecord { pending: true, ..record.clone() };
         self.records.commit(Transaction::new().put(&keys::snapshot(record.id()), &pending)).await?;
         CatalogClient::new(self.peers.snapshotd()).publish(record.clone()).await?;
@@ -186,7 +194,7 @@ impl Node {
             platform: Some(sandbox::platform()),
             usage: ledger.usage.clone(),
             claimed_grants: ledger.claimed.clone(),
-            cached_snapshots: ledger.cached.clone(),
+            cached_snapshots: TEMPLATE.get().cloned().into_iter().collect(),
             ..NodeStatus::default()
         }
     }

@@ -32,6 +32,7 @@ use tokio::{process::Command, sync::Mutex};
 use self::envd::Envd;
 use crate::{
     host,
+    losses::all_of,
     worker::{Bench, GUEST_MIB},
     workload::Shell,
 };
@@ -86,7 +87,7 @@ impl References {
         let spare: Vec<_> = spawning.buffer_unordered(at_once()).try_collect().await?;
         let began = Instant::now();
         let starts = stream::iter(spare).map(|guest| guest.restore(self.floor.clone()));
-        let guests: Vec<_> = starts.buffer_unordered(at_once()).try_collect().await?;
+        let guests: Vec<_> = all_of(count, starts.buffer_unordered(at_once())).await?;
         let took = milliseconds_since(began);
         join_all(guests.into_iter().map(Guest::destroy)).await;
         Ok(took)
@@ -109,7 +110,7 @@ impl References {
                 let own = Volume { disk: Some(Disk::DiskFile(disk.clone())), ..snapshot.clone() };
                 anyhow::Ok((site.spawn().await?.restore(own).await?, site.files.join(disk)))
             });
-            started = starts.buffer_unordered(at_once()).try_collect().await?;
+            started = all_of(children, starts.buffer_unordered(at_once())).await?;
             anyhow::Ok(())
         });
         let took = took.await?;

@@ -14,6 +14,7 @@ use tokio::{io::AsyncWriteExt, process::Command};
 use super::fork::{self, GROUP};
 use crate::{
     host,
+    losses::all_of,
     worker::{Bench, CannotRun, Cost},
     workload::Shell,
 };
@@ -52,7 +53,8 @@ async fn on_coppice(bench: &Bench) -> Result<f64> {
     let began = Instant::now();
     let parent = bench.create_for_work().await?;
     bench.settings.workload.step(&parent).await?;
-    Ok(fork::ready(parent.fork(GROUP as u32).await?, GROUP, began).await?[GROUP - 1].0)
+    let children = fork::ready(parent.fork(GROUP as u32).await?, began);
+    Ok(all_of(GROUP, children).await?[GROUP - 1].0)
 }
 
 struct Engine<'a> {

@@ -18,7 +18,8 @@ use crate::{
 const CREATES_PER_ROUND: usize = 3;
 
 pub fn rows() -> Vec<Row> {
-    vec![Row::new("create", "create, pool hit").beside("warm command", "create.warm").at_most(2.0)]
+    let whole = Row::new("create", "create, pool hit").beside("warm command", "create.warm");
+    vec![whole.at_most(2.0), Row::new("create.call", "of which the call")]
 }
 
 pub async fn measure(bench: &Bench) -> Result<()> {
@@ -40,8 +41,10 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         let reference = timed(warm.first_command()).await?;
         let began = std::time::Instant::now();
         let sandbox = bench.create().await?;
+        let call = milliseconds_since(began);
         sandbox.first_command().await?;
-        bench.record([("create", milliseconds_since(began)), ("create.warm", reference)]);
+        let whole = milliseconds_since(began);
+        bench.record([("create", whole), ("create.call", call), ("create.warm", reference)]);
         sandbox.delete().await?;
     }
     ticks.tick().await;

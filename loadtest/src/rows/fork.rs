@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use coppice_bench::{row::Row, samples::milliseconds_since};
 use coppice_client::{Children, Sandbox};
-use futures::{StreamExt, TryStreamExt, future::try_join_all};
+use futures::{Stream, StreamExt, future::try_join_all};
 
 use crate::{
+    losses::all_of,
     options::Settings,
     worker::{Bench, Cost},
     workload::Shell,
@@ -31,58 +32,50 @@ pub fn large_rows(settings: &Settings) -> Vec<Row> {
 
 pub async fn measure(bench: &Bench) -> Result<()> {
     let (references, parent) = (bench.references().await?, bench.create_for_work().await?);
-    show_demand(&parent, GROUP).await?;
     let round = async || {
-        let [first, last, floor] = beside_floor(bench, &parent, GROUP).await?;
+        let [first, last] = fork(bench, &parent, GROUP).await?;
+        let [floor] = floor(bench, GROUP).await?;
+        Ok([first, last, floor])
+    };
+    bench.sample(["fork.first", "fork", "fork.floor"], Cost::High, round).await?;
+    let plain = async || {
         bench.settle().await;
         bench.settings.workload.step(&references.parent_shell).await?;
-        Ok([first, last, floor, references.plain(GROUP).await?])
+        Ok([references.plain(GROUP).await?])
     };
-    bench.sample(["fork.first", "fork", "fork.floor", "fork.plain"], Cost::High, round).await
+    bench.sample(["fork.plain"], Cost::Highest, plain).await
 }
 
+/// In two rounds, since a rig seldom survives both.
 pub async fn measure_large(bench: &Bench) -> Result<()> {
-    bench.references().await?;
-    let parent = bench.create_for_work().await?;
-    show_demand(&parent, bench.settings.crowd as usize).await?;
-    let round = async || {
-        let [_, last, floor] = beside_floor(bench, &parent, bench.settings.crowd as usize).await?;
-        Ok([last, floor])
-    };
-    bench.sample(["large-fork", "large-fork.floor"], Cost::Highest, round).await
+    let count = bench.settings.crowd as usize;
+    let own = async || Ok([fork(bench, &bench.create_for_work().await?, count).await?[1]]);
+    bench.sample(["large-fork"], Cost::Highest, own).await?;
+    bench.sample(["large-fork.floor"], Cost::Highest, async || floor(bench, count).await).await
 }
 
-/// An untimed fork, after which the node's pools stand as they do in a trainer's later steps.
-async fn show_demand(parent: &Sandbox, count: usize) -> Result<()> {
-    let children: Vec<_> = parent.fork(count as u32).await?.try_collect().await?;
-    Ok(try_join_all(children.iter().map(Sandbox::delete)).await.map(drop)?)
-}
-
-/// The first child, the last, and Floor's last.
-async fn beside_floor(bench: &Bench, parent: &Sandbox, count: usize) -> Result<[f64; 3]> {
+async fn floor(bench: &Bench, count: usize) -> Result<[f64; 1]> {
     let references = bench.references().await?;
     references.warm_floor()?;
     bench.settle().await;
-    let floor = references.floor(count).await?;
+    Ok([references.floor(count).await?])
+}
 
+/// The first child, and the last.
+async fn fork(bench: &Bench, parent: &Sandbox, count: usize) -> Result<[f64; 2]> {
+    bench.settle().await;
     bench.settings.workload.step(parent).await?;
     let began = Instant::now();
-    let children = ready(parent.fork(count as u32).await?, count, began).await?;
+    let children = all_of(count, ready(parent.fork(count as u32).await?, began)).await?;
     try_join_all(children.iter().map(|(_, child)| child.delete())).await?;
-    Ok([children[0].0, children[count - 1].0, floor])
+    Ok([children[0].0, children[count - 1].0])
 }
 
 /// Each child with the time at which it completed a command, in that order.
-pub async fn ready(
-    children: Children,
-    count: usize,
-    began: Instant,
-) -> Result<Vec<(f64, Sandbox)>> {
-    let answers = children.map(async |child| {
+pub fn ready(children: Children, began: Instant) -> impl Stream<Item = Result<(f64, Sandbox)>> {
+    let answers = children.map(move |child| async move {
         let child = child?;
         child.first_command().await.map(|()| (milliseconds_since(began), child))
     });
-    let answers: Vec<_> = answers.buffer_unordered(count).try_collect().await?;
-    ensure!(answers.len() == count, "the fork gave {} children", answers.len());
-    Ok(answers)
+    answers.buffer_unordered(usize::MAX)
 }

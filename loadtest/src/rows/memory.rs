@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use coppice_bench::row::{Row, Unit};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use tokio::time::sleep;
 
 use super::fork;
 use crate::{
     host::Hypervisor,
+    losses::{History, most_of},
     options::Settings,
     worker::{Bench, CannotRun, Cost},
     workload::{Shell, fill},
@@ -19,6 +20,8 @@ const HELD_MIB: usize = 256;
 const BACK_WITHIN: Duration = Duration::from_secs(30);
 const BACK_PERCENT: f64 = 90.0;
 const AT_ONCE: usize = 8;
+/// Long enough for a restored guest to have reported its free pages.
+const IDLE: Duration = Duration::from_secs(10);
 
 pub fn density_rows(settings: &Settings) -> Vec<Row> {
     let kinds = [
@@ -42,29 +45,32 @@ pub async fn measure_density(bench: &Bench) -> Result<()> {
     bench.server()?;
     let (count, workload) = (bench.settings.crowd as usize, bench.settings.workload);
     let children = async || {
+        clear(bench).await?;
         let parent = bench.create_for_work().await?;
         workload.step(&parent).await?;
-        let forking =
-            async { fork::ready(parent.fork(count as u32).await?, count, Instant::now()).await };
+        let forking = async {
+            let children = fork::ready(parent.fork(count as u32).await?, Instant::now());
+            most_of(bench, count, children).await
+        };
         cost_of_each(bench, forking).await
     };
     bench.sample(["children", "children.kernel"], Cost::Highest, children).await?;
 
     let strangers = async || {
-        let (parent, mut checkpoints) = (bench.create_for_work().await?, Vec::new());
-        workload.step(&parent).await?;
+        clear(bench).await?;
+        let mut history = History::of(bench, bench.create_for_work().await?);
+        workload.step(&history.sandbox).await?;
         for _ in 0..count {
-            parent.sh("echo step >> log").await?;
-            checkpoints.push(parent.checkpoint().await?.id);
+            history.step("echo step >> log").await?;
         }
-        let starts = stream::iter(&checkpoints)
+        let starts = stream::iter(&history.checkpoints)
             .map(async |checkpoint| bench.create_from(checkpoint).await?.first_command().await);
-        cost_of_each(bench, starts.buffer_unordered(AT_ONCE).try_collect::<Vec<()>>()).await
+        cost_of_each(bench, most_of(bench, count, starts.buffer_unordered(AT_ONCE))).await
     };
     bench.sample(["strangers", "strangers.kernel"], Cost::Highest, strangers).await
 }
 
-/// In all, and in the kernel.
+/// In all, and in the kernel. What a lost guest holds counts against the others.
 async fn cost_of_each<T>(
     bench: &Bench,
     starting: impl Future<Output = Result<Vec<T>>>,
@@ -72,16 +78,21 @@ async fn cost_of_each<T>(
     bench.settle().await;
     let before = bench.server()?.memory()?;
     let count = starting.await?.len() as f64;
-    sleep(Duration::from_secs(2)).await;
+    sleep(IDLE).await;
     let after = bench.server()?.memory()?;
     ensure!(
         after.kernel > before.kernel && after.total - after.kernel > before.total - before.kernel,
         CannotRun("something else on this machine freed memory meanwhile")
     );
+    Ok([(after.total - before.total) / count, (after.kernel - before.kernel) / count])
+}
+
+/// Of the round before.
+async fn clear(bench: &Bench) -> Result<()> {
     bench.clear().await?;
     // The kernel frees network namespaces a little later.
     sleep(Duration::from_secs(2)).await;
-    Ok([(after.total - before.total) / count, (after.kernel - before.kernel) / count])
+    Ok(())
 }
 
 pub async fn measure_give_back(bench: &Bench) -> Result<()> {
@@ -90,7 +101,7 @@ pub async fn measure_give_back(bench: &Bench) -> Result<()> {
         let sandbox = bench.create().await?;
         let hypervisor = server.hypervisor_of(&sandbox).await?;
         let before = hypervisor.private_memory()?;
-        fill(&sandbox, path, HELD_MIB, false).await?;
+        fill(&sandbox, path, HELD_MIB).await?;
         let peak = hypervisor.private_memory()?;
         ensure!(peak - before > HELD_MIB as f64 / 2.0, "the hypervisor did not grow");
         sandbox.sh(let_go).await?;

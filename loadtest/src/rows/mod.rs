@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{options::Settings, worker::Bench};
 
-/// In the order of a run. Large forks leave large pools behind, so they come late.
+/// In the order of a run.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 pub enum Group {
     /// Create on a pool hit
@@ -94,9 +94,15 @@ impl Group {
         }
     }
 
-    /// Pools grow with use, and would count as the sandboxes' memory.
-    pub fn wants_pools(self) -> bool {
-        !matches!(self, Self::Density | Self::GiveBack)
+    /// The server's `--spare-vms`, if not its default.
+    pub fn spare_vms(self, settings: &Settings) -> Option<u32> {
+        match self {
+            // Floor's processes have started too. A trainer's earlier steps grow the pool so far.
+            Self::LargeFork => Some(settings.crowd),
+            // Pools would count as the sandboxes' memory.
+            Self::Density | Self::GiveBack => Some(0),
+            _ => None,
+        }
     }
 
     pub fn has_reference_guests(self) -> bool {

@@ -56,12 +56,12 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     let resume = async || {
         step().await?;
         let pause = timed(sandbox.pause()).await?;
-        let floor = floor().await?;
+        bench.settle().await;
         let resume = timed(async {
             sandbox.resume().await?;
             sandbox.first_command().await
         });
-        Ok([pause, resume.await?, floor])
+        Ok([pause, resume.await?, floor().await?])
     };
     bench.sample(["pause", "resume", "resume.floor"], Cost::Moderate, resume).await?;
 

@@ -8,6 +8,7 @@ use coppice_client::Sandbox;
 use tokio::time::sleep;
 
 use crate::{
+    losses::History,
     worker::{Bench, Cost},
     workload::{Shell, fill},
 };
@@ -35,24 +36,24 @@ pub fn rows() -> Vec<Row> {
 }
 
 pub async fn measure(bench: &Bench) -> Result<()> {
-    let references = bench.references().await?;
-    let sandbox = &captured_sandbox(bench).await?;
     let beside_plain = async || {
-        bench.settle().await;
-        fill(sandbox, DIRTY, 10, false).await?;
+        let (references, sandbox) = (bench.references().await?, &captured_sandbox(bench).await?);
+        fill(sandbox, DIRTY, 10).await?;
         let own = stall(bench, sandbox).await?;
-        fill(&references.parent_shell, DIRTY, 10, false).await?;
+        sandbox.delete().await?;
+        fill(&references.parent_shell, DIRTY, 10).await?;
         Ok([own, references.plain(0).await?])
     };
     bench.sample(["stall", "stall.plain"], Cost::High, beside_plain).await?;
-    sandbox.delete().await?;
 
     for _ in 0..bench.rounds_left("deep.2nd", Cost::Highest) {
         deep(bench).await?;
     }
-    after(bench, "written", async |sandbox| fill(sandbox, "direct", 1024, true).await).await?;
+    // Not `fill`, whose interpreter would dirty 10 MiB of memory too.
+    let write = "yes | dd of=direct bs=256K count=4096 iflag=fullblock oflag=direct";
+    after(bench, "written", async |sandbox| sandbox.sh(write).await).await?;
     let dirty_and_idle = async |sandbox: &Sandbox| {
-        fill(sandbox, DIRTY, 256, false).await?;
+        fill(sandbox, DIRTY, 256).await?;
         sleep(IDLE).await;
         Ok(())
     };
@@ -69,16 +70,17 @@ async fn captured_sandbox(bench: &Bench) -> Result<Sandbox> {
 }
 
 async fn deep(bench: &Bench) -> Result<()> {
-    let (sandbox, mut stalls) = (captured_sandbox(bench).await?, Vec::new());
+    let (mut history, mut stalls) =
+        (History::of(bench, captured_sandbox(bench).await?), Vec::new());
     for _ in 2..=DEPTH {
         // So that the disk gains a layer too.
-        sandbox.sh("echo step | dd of=log oflag=append conv=notrunc,fsync").await?;
-        stalls.push(stall(bench, &sandbox).await?);
+        let step = history.step("echo step | dd of=log oflag=append conv=notrunc,fsync");
+        stalls.push(stall_in(bench, step).await?);
     }
     let first = stalls.iter().take(NEIGHBOURS).map(|&stall| ("deep.2nd", stall));
     let last = stalls[stalls.len() - NEIGHBOURS..].iter().map(|&stall| ("deep", stall));
     bench.record(first.chain(last));
-    Ok(sandbox.delete().await?)
+    Ok(history.sandbox.delete().await?)
 }
 
 async fn after(bench: &Bench, key: &str, work: impl AsyncFn(&Sandbox) -> Result<()>) -> Result<()> {
@@ -100,8 +102,12 @@ async fn after(bench: &Bench, key: &str, work: impl AsyncFn(&Sandbox) -> Result<
 
 /// Makes a checkpoint. No other sandbox is captured meanwhile.
 async fn stall(bench: &Bench, sandbox: &Sandbox) -> Result<f64> {
+    stall_in(bench, async { Ok(sandbox.checkpoint().await.map(drop)?) }).await
+}
+
+async fn stall_in(bench: &Bench, work: impl Future<Output = Result<()>>) -> Result<f64> {
     let before = stalled(bench, &[REQUESTED]).await?;
-    sandbox.checkpoint().await?;
+    work.await?;
     let stall = stalled(bench, &[REQUESTED]).await? - before;
     ensure!(stall > 0.0, "the node reported no stall");
     Ok(stall)
