@@ -78,12 +78,13 @@ programs: packages
 assets: target/assets/vmlinux target/assets/base.tar target/assets/firecracker ## kernel, base image and Firecracker
 
 kernel: target/kernel/tuned ## build the tuned guest kernel; every later build uses it in place of Debian's
+	$(MAKE) build
 
 target/kernel/tuned: scripts/assets/kernel.config
 	scripts/packages kernel
 	scripts/assets/tuned-kernel $(@D)
 
-initramfs: target/kernel/version ## only envd, and the initramfs that holds it
+initramfs: target/assets/vmlinux ## only envd, and the initramfs that holds it
 	$(RELEASE) --bin envd
 	scripts/assets/initramfs target/release/envd
 
