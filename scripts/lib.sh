@@ -43,6 +43,12 @@ die() {
 
 need_root() { [ "$(id -u)" = 0 ] || die "$1 needs root"; }
 
+# need_version NAME LEAST BANNER: the first number in a program's banner is its version.
+need_version() {
+    [[ $3 =~ [0-9]+(\.[0-9]+)* ]] && dpkg --compare-versions "${BASH_REMATCH[0]}" ge "$2" ||
+        die "this needs $1 $2 or later on PATH"
+}
+
 # Sets $scratch to a new directory, removed when the script ends.
 make_scratch() {
     mkdir -p "$work/tmp"

@@ -142,7 +142,7 @@ services:
 
   kafka:
     <<: *service
-    image: ${KAFKA_IMAGE:-apache/kafka:4.1.0}
+    image: ${KAFKA_IMAGE:-apache/kafka:4.4.0}
     environment:
       KAFKA_HEAP_OPTS: -Xms256m -Xmx512m
       KAFKA_NODE_ID: 1

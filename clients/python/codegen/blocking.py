@@ -10,7 +10,6 @@ from pathlib import Path
 HEADER = """\
 # Generated from the Async classes when the wheel was built.
 # mypy: disable-error-code="no-any-return"
-from __future__ import annotations
 from coppice._facade import Facade
 """
 SPECIAL = {
@@ -32,7 +31,7 @@ def generate(package: Path) -> str:
         for node in body if found else []:
             if isinstance(node, ast.Import):
                 imports.add(ast.unparse(node))
-            elif isinstance(node, ast.ImportFrom) and node.module != "__future__":
+            elif isinstance(node, ast.ImportFrom):
                 imports.update(f"from {node.module} import {ast.unparse(n)}" for n in node.names)
     classes.sort(key=lambda definition: len(definition.bases))
     return "\n".join([HEADER, *sorted(imports), *map(facade, classes)]) + "\n"

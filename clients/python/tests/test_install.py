@@ -6,7 +6,7 @@ import sys
 from support import ROOT
 
 # The floors of pyproject.toml.
-OLDEST = ["h2==4.1.0", "protobuf==4.22.0", "typing-extensions==4.6.0"]
+OLDEST = ["h2==4.4.1", "protobuf==7.37.1"]
 
 
 def test_it_installs_from_a_git_url_and_runs_on_its_oldest_dependencies(server, tmp_path):

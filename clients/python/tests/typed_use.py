@@ -1,6 +1,6 @@
 """Checked by mypy and never run. An ignore that is not needed fails the check."""
 
-from typing_extensions import assert_type
+from typing import assert_type
 
 import coppice
 

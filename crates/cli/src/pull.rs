@@ -15,7 +15,7 @@ const BETWEEN_REPORTS: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Pull {
-    /// Such as python:3.12. The login comes from Docker's config file
+    /// Such as python:3.15. The login comes from Docker's config file
     image: String,
     /// Leave booting it to its first sandbox
     #[arg(long)]

@@ -31,7 +31,7 @@ const SWEEP_DEADLINE: Duration = Duration::from_secs(30);
 pub struct Start {
     /// A template name or snapshot id [default: base]
     template: Option<String>,
-    /// An OCI image instead, such as python:3.12. The login comes from Docker's config file
+    /// An OCI image instead, such as python:3.15. The login comes from Docker's config file
     #[arg(long, conflicts_with = "template")]
     image: Option<String>,
     /// How many, 1 to 1,000

@@ -174,7 +174,7 @@ fn encode_index(index: &[Extent]) -> Vec<u8> {
 
 fn decode_index(entries: &[u8], trailer: &Trailer) -> Result<Vec<Extent>, Error> {
     let mut index: Vec<Extent> = Vec::with_capacity(entries.len() / ENTRY_BYTES);
-    for entry in entries.chunks_exact(ENTRY_BYTES) {
+    for entry in entries.as_chunks::<ENTRY_BYTES>().0 {
         let (range, place) = (word(entry, 0), word(entry, 8));
         let length = (range >> 50) * SECTOR_BYTES;
         if range & OFFSET_MASK == OFFSET_MASK || length == 0 {

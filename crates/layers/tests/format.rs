@@ -144,7 +144,7 @@ fn zfile(plain: &[u8], algorithm: u8, block_bytes: usize) -> Vec<u8> {
     for block in plain.chunks(block_bytes) {
         let mut packed = match algorithm {
             ZSTD => zstd::bulk::compress(block, 1).unwrap(),
-            _ => lz4_flex::block::compress(block),
+            _ => lz4(block),
         };
         packed.extend(crc(100_007, &packed));
         index.extend((packed.len() as u32).to_le_bytes());
@@ -250,4 +250,11 @@ proptest! {
             }
         }
     }
+}
+
+fn lz4(block: &[u8]) -> Vec<u8> {
+    let mut packed = vec![0; lz4_flex::block::get_maximum_output_size(block.len())];
+    let length = lz4_flex::block::compress_into(block, &mut packed).unwrap();
+    packed.truncate(length);
+    packed
 }

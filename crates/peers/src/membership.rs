@@ -36,7 +36,7 @@ pub async fn join(records: &Records, role: Role, me: Registration) -> Result<Mem
     let keeper = tokio::spawn(async move {
         let stay = async {
             candidate.begin(first).over().await;
-            for sessions in 2.. {
+            for sessions in 2..=u64::MAX {
                 sender.send_replace(None);
                 tracing::warn!(
                     role = role.name(),

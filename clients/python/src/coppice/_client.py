@@ -5,9 +5,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
-
-from typing_extensions import Self, Unpack
+from typing import Any, Self, Unpack
 
 from coppice import _convert, _io, _settings, _sweep, v1
 from coppice._events import AsyncEvents

@@ -4,8 +4,7 @@ import asyncio
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-
-from typing_extensions import Self
+from typing import Self
 
 from coppice import _convert, _io, v1
 from coppice._output import Reader
@@ -41,7 +40,7 @@ def encoded(data: bytes | str) -> bytes:
     return data.encode() if isinstance(data, str) else bytes(data)
 
 
-async def _start(rpc: Rpc, request: v1.ExecRequest) -> "AsyncCommand":
+async def _start(rpc: Rpc, request: v1.ExecRequest) -> AsyncCommand:
     command = AsyncCommand(rpc, request.sandbox_id, request.command_id, request)
     _io.if_abandoned(command._stop)
     await command._reader.advance()
@@ -50,7 +49,7 @@ async def _start(rpc: Rpc, request: v1.ExecRequest) -> "AsyncCommand":
 
 async def spawn(
     rpc: Rpc, sandbox_id: str, command: str | Sequence[str], options: CommandOptions
-) -> "AsyncCommand":
+) -> AsyncCommand:
     request = _request(sandbox_id, command, options)
     request.keep_stdin_open = True
     return await _start(rpc, request)

@@ -4,8 +4,7 @@ import asyncio
 import os
 import time
 from collections import OrderedDict
-
-from typing_extensions import Self
+from typing import Self
 
 from coppice import _convert, _io, v1
 from coppice._rpc import Retries, Rpc

@@ -7,7 +7,7 @@ from coppice import _io
 
 
 class Facade:
-    _by_async_class: ClassVar[dict[type, type["Facade"]]] = {}
+    _by_async_class: ClassVar[dict[type, type[Facade]]] = {}
     _async: Any
 
     def __init_subclass__(cls, wraps: type | None = None) -> None:

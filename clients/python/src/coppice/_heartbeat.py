@@ -38,7 +38,6 @@ async def beat(rpc: Rpc, lease: LeaseInfo, wanted: Callable[[], bool] = lambda: 
     try:
         while wanted():
             began, rest = time.monotonic(), min(period / 4, 1.0)
-            # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
             renewal = _io.spawn(renew())
             try:
                 await asyncio.wait([renewal], timeout=min(max(period, 2.0), 10.0))

@@ -28,7 +28,7 @@ IDLE_TICKS = 6
 class Stream:
     """One call. A single task at a time uses it."""
 
-    def __init__(self, connection: "Connection", number: int) -> None:
+    def __init__(self, connection: Connection, number: int) -> None:
         self._connection, self._number = connection, number
         self._buffer = bytearray()
         self.unread: deque[tuple[bytes, int]] = deque()

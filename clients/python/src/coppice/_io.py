@@ -14,11 +14,9 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-P = ParamSpec("P")
-Undo = Callable[[], Awaitable[object]]
+type Undo = Callable[[], Awaitable[object]]
 
 EXIT_WAIT = 10.0
 
@@ -45,7 +43,7 @@ def _running_loop() -> asyncio.AbstractEventLoop:
         return _loop
 
 
-class _Job(Generic[T]):
+class _Job[T]:
     """One public call, from the caller's thread to the I/O thread and back."""
 
     def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
@@ -81,7 +79,7 @@ class _Job(Generic[T]):
             await asyncio.gather(*(undo() for undo in self._undos))
 
 
-def wait(work: Callable[[], Awaitable[T]]) -> T:
+def wait[T](work: Callable[[], Awaitable[T]]) -> T:
     """Blocks until the I/O thread has done `work`. KeyboardInterrupt abandons it."""
     job = _Job(work)
     try:
@@ -92,7 +90,7 @@ def wait(work: Callable[[], Awaitable[T]]) -> T:
         raise
 
 
-def public(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+def public[**P, T](method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     """Makes a coroutine function run on the I/O thread. Cancelling abandons it."""
 
     @functools.wraps(method)
@@ -115,7 +113,7 @@ def if_abandoned(undo: Undo) -> None:
     _undos.get().append(undo)
 
 
-def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+def spawn[T](work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     task = asyncio.create_task(work)
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
@@ -142,7 +140,7 @@ async def finish(work: Awaitable[object]) -> None:
     await asyncio.shield(clean_up(work))
 
 
-async def made(
+async def made[T](
     work: Coroutine[Any, Any, T], undo: Callable[[T], Awaitable[object]] | None = None
 ) -> T:
     """Waits for work that must not stop halfway. If abandoned, it is finished and then undone."""
@@ -169,7 +167,7 @@ def _await_cleanups() -> None:
             await asyncio.wait(_cleanups)
 
     if _loop:
-        with suppress(concurrent.futures.TimeoutError):
+        with suppress(TimeoutError):
             asyncio.run_coroutine_threadsafe(drain(), _loop).result(EXIT_WAIT)
 
 

@@ -1,14 +1,10 @@
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
 
-Request = TypeVar("Request", bound=Message)
-Reply = TypeVar("Reply", bound=Message)
-
 
 @dataclass(frozen=True)
-class Method(Generic[Request, Reply]):
+class Method[Request: Message, Reply: Message]:
     """One call of `coppice.v1`."""
 
     path: str

@@ -41,7 +41,7 @@ class _Position:
         self.exit: v1.Exit | None = None
 
 
-async def _events(rpc: Rpc, position: _Position) -> AsyncGenerator[Chunk | None, None]:
+async def _events(rpc: Rpc, position: _Position) -> AsyncGenerator[Chunk | None]:
     """Yields None once the command has started. It holds no reference to its reader."""
     attach = position.attach
     retries = Retries(rpc, attach.sandbox_id)
@@ -81,7 +81,7 @@ class Reader:
     ) -> None:
         self._rpc, self._position = rpc, _Position(sandbox_id, command_id)
         self._position.start = start
-        self._events: AsyncGenerator[Chunk | None, None] | None = None
+        self._events: AsyncGenerator[Chunk | None] | None = None
         self._turn = asyncio.Lock()
         self._collected = {"stdout": _Collected(), "stderr": _Collected()}
         self.unread: deque[Chunk] = deque()

@@ -89,16 +89,16 @@ class Pool:
         return line
 
     async def _dial(self, gateway: Gateway, connection: Connection) -> None:
-        async def greet() -> None:
-            tls = self._tls if gateway.scheme == "https" else None
-            loop = asyncio.get_running_loop()
-            await loop.create_connection(lambda: connection, gateway.host, gateway.port, ssl=tls)
-            await connection.greeted.wait()
-            self.ever_connected |= not connection.closed
-
+        tls = self._tls if gateway.scheme == "https" else None
+        loop = asyncio.get_running_loop()
         try:
-            await asyncio.wait_for(greet(), CONNECT_TIMEOUT)
-        except asyncio.TimeoutError:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                await loop.create_connection(
+                    lambda: connection, gateway.host, gateway.port, ssl=tls
+                )
+                await connection.greeted.wait()
+            self.ever_connected |= not connection.closed
+        except TimeoutError:
             connection.close(f"no answer within {CONNECT_TIMEOUT:g} s")
         except Exception as error:
             connection.close(str(error) or repr(error))

@@ -6,17 +6,16 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 from urllib.parse import unquote
+
+from google.protobuf.message import Message
 
 from coppice import _pool, errors, v1
 from coppice._http2 import Stream
-from coppice._method import Method, Reply, Request
+from coppice._method import Method
 from coppice._settings import Settings
 from coppice.errors import ConnectionLost, CoppiceError, LeaseLost, Unavailable, Unreachable
 from coppice.types import EndCause
-
-T = TypeVar("T")
 
 CHUNK_BYTES = 256 << 10
 LARGEST_REQUEST = 4 << 20
@@ -30,7 +29,7 @@ CUT_SHORT = {None, "1", "2", "13", "14"}
 _jitter = random.SystemRandom()
 
 
-class Replies(Generic[Reply]):
+class Replies[Reply: Message]:
     def __init__(self, stream: Stream, kind: type[Reply]) -> None:
         self._stream, self._kind = stream, kind
 
@@ -40,7 +39,7 @@ class Replies(Generic[Reply]):
         if self._stream.ended and not self._stream.unread:
             self._raise_failure()
 
-    def __aiter__(self) -> "Replies[Reply]":
+    def __aiter__(self) -> Replies[Reply]:
         return self
 
     async def __anext__(self) -> Reply:
@@ -83,7 +82,7 @@ class Rpc:
     lease_lost: LeaseLost | None = None
 
     @asynccontextmanager
-    async def open(
+    async def open[Request: Message, Reply: Message](
         self,
         method: Method[Request, Reply],
         request: Request,
@@ -103,17 +102,21 @@ class Rpc:
             await stream.send(message, last=True)
             yield Replies(stream, method.reply)
 
-    async def once(
+    async def once[Request: Message, Reply: Message](
         self, method: Method[Request, Reply], request: Request, more: Iterable[Request] = ()
     ) -> Reply:
         async with self.open(method, request, more) as replies:
             return await replies.only()
 
-    async def call(self, method: Method[Request, Reply], request: Request) -> Reply:
+    async def call[Request: Message, Reply: Message](
+        self, method: Method[Request, Reply], request: Request
+    ) -> Reply:
         sandbox_id = getattr(request, "sandbox_id", "")
         return await self.repeat(lambda _: self.once(method, request), sandbox_id)
 
-    async def repeat(self, attempt: Callable[["Retries"], Awaitable[T]], sandbox_id: str = "") -> T:
+    async def repeat[T](
+        self, attempt: Callable[[Retries], Awaitable[T]], sandbox_id: str = ""
+    ) -> T:
         retries = Retries(self, sandbox_id)
         while True:
             try:

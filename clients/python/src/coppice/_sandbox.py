@@ -3,8 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-
-from typing_extensions import Self, Unpack
+from typing import Self, Unpack
 
 from coppice import _command, _convert, _io, _sweep, v1
 from coppice._command import AsyncCommand
@@ -24,17 +23,17 @@ from coppice.types import (
 )
 
 
-async def start_group(rpc: Rpc, request: LaunchRequest) -> "AsyncGroup":
+async def start_group(rpc: Rpc, request: LaunchRequest) -> AsyncGroup:
     launch = Launch(rpc, request)
     await launch.more()
     return AsyncGroup(rpc, launch)
 
 
-async def start_one(rpc: Rpc, request: LaunchRequest) -> "AsyncSandbox":
+async def start_one(rpc: Rpc, request: LaunchRequest) -> AsyncSandbox:
     return await anext(await start_group(rpc, request))
 
 
-def snapshot_name(snapshot: "AsyncSnapshot | str") -> str:
+def snapshot_name(snapshot: AsyncSnapshot | str) -> str:
     return snapshot if isinstance(snapshot, str) else snapshot.id
 
 
@@ -97,7 +96,7 @@ class AsyncSandbox:
     @_io.public
     async def fork(
         self, count: int, *, disk_only: bool = False, **options: Unpack[SandboxOptions]
-    ) -> "AsyncGroup":
+    ) -> AsyncGroup:
         """Starts 1 to 100 copies of this moment, and returns once the first is ready."""
         request = v1.ForkRequest(
             sandbox_id=self.id, count=count, disk_only=disk_only, options=self._options(options)
@@ -107,10 +106,10 @@ class AsyncSandbox:
     @_io.public
     async def clean_grader(
         self,
-        clean: "AsyncSnapshot | str",
+        clean: AsyncSnapshot | str,
         paths: Sequence[str],
         **options: Unpack[SandboxOptions],
-    ) -> "AsyncSandbox":
+    ) -> AsyncSandbox:
         """Starts `clean` with only these absolute paths from this sandbox, at high priority."""
         request = v1.ForkRequest(
             snapshot=snapshot_name(clean),
@@ -121,7 +120,7 @@ class AsyncSandbox:
         return await start_one(self._rpc, request)
 
     @_io.public
-    async def disk_grader(self, **options: Unpack[SandboxOptions]) -> "AsyncSandbox":
+    async def disk_grader(self, **options: Unpack[SandboxOptions]) -> AsyncSandbox:
         """Boots a copy of this sandbox's disk, at high priority. It does not resist tampering."""
         options.setdefault("priority", Priority.HIGH)
         return await anext(await self.fork(1, disk_only=True, **options))
@@ -129,7 +128,7 @@ class AsyncSandbox:
     @_io.public
     async def checkpoint(
         self, *, labels: Mapping[str, str] | None = None, disk_only: bool = False
-    ) -> "AsyncSnapshot":
+    ) -> AsyncSnapshot:
         """Captures it quickly, on its node alone. The checkpoint ends with the sandbox's lease."""
         request = v1.CreateSnapshotRequest(node_local=True, labels=labels, disk_only=disk_only)
         return await self._capture(request)
@@ -137,7 +136,7 @@ class AsyncSandbox:
     @_io.public
     async def snapshot(
         self, name: str = "", *, labels: Mapping[str, str] | None = None, disk_only: bool = False
-    ) -> "AsyncSnapshot":
+    ) -> AsyncSnapshot:
         """Captures it durably, until it is deleted. A name makes it a template."""
         request = v1.CreateSnapshotRequest(name=name, labels=labels, disk_only=disk_only)
         return await self._capture(request)
@@ -145,7 +144,7 @@ class AsyncSandbox:
     @_io.public
     async def rollback(
         self,
-        to: "AsyncSnapshot | str",
+        to: AsyncSnapshot | str,
         *,
         priority: Priority = Priority.NORMAL,
         max_wait: float | None = None,
@@ -214,7 +213,7 @@ class AsyncSandbox:
     def _options(self, options: SandboxOptions) -> v1.SandboxOptions:
         return _convert.sandbox_options(self._rpc.lease_id or self._info.lease_id, options)
 
-    async def _capture(self, request: v1.CreateSnapshotRequest) -> "AsyncSnapshot":
+    async def _capture(self, request: v1.CreateSnapshotRequest) -> AsyncSnapshot:
         request.sandbox_id, request.idempotency_key = self.id, _convert.key()
 
         async def capture() -> AsyncSnapshot:

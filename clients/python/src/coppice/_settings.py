@@ -46,7 +46,7 @@ class Settings:
             context = ssl.create_default_context(cafile=self.ca_file)
         except OSError as error:
             raise SettingsError(f"cannot use the CA file {self.ca_file}: {error}") from None
-        # From Python 3.13 on, this flag refuses certificates that the CLI takes.
+        # This flag refuses certificates that the CLI takes.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         context.set_alpn_protocols(["h2"])
         return context
@@ -148,6 +148,6 @@ def _gateway(url: str) -> Gateway:
         if parts.hostname and parts.path in ("", "/"):
             host = parts.hostname.encode("idna").decode()
             return Gateway(parts.scheme, host, parts.port or default_port)
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         pass
     raise SettingsError(f"a URL must be http://HOST:PORT or https://HOST:PORT, not {url!r}")

@@ -4,9 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, TypedDict
-
-from typing_extensions import Self
+from typing import Literal, Self, TypedDict
 
 
 class _Open(enum.Enum):

@@ -131,9 +131,9 @@ impl Config {
 
     /// Leaves out a value of the wrong type, which may be a secret.
     fn explain(&self, table: &str, error: Error) -> anyhow::Error {
-        let key = [vec![table.into()], error.path].concat().join(".");
+        let key = [vec![table.into()], error.path.clone()].concat().join(".");
         let source = self.source_of(&key);
-        match error.kind {
+        match &error.kind {
             Kind::UnknownField(_, known) => {
                 anyhow!("{source}: unknown key `{key}`; the keys there are {}", known.join(", "))
             }

@@ -63,12 +63,12 @@ pub fn apply_variables(
 
 fn set(table: &mut Dict, key: &str, value: Value) {
     let Some((first, rest)) = key.split_once('.') else {
-        table.insert(key.into(), value);
+        table.insert(key, value);
         return;
     };
     let mut inner = table.remove(first).and_then(Value::into_dict).unwrap_or_default();
     set(&mut inner, rest, value);
-    table.insert(first.into(), inner.into());
+    table.insert(first, inner);
 }
 
 /// Replaces each `{ file = "PATH" }` with what `read` gives for it.

@@ -57,7 +57,7 @@ async fn faulty_proxy(s3: &S3, refusals: Arc<AtomicUsize>) -> String {
                 while !head.ends_with(b"\r\n\r\n") {
                     head.push(client.read_u8().await?);
                 }
-                if refusals.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
+                if refusals.try_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
                     client.write_all(BUSY).await?;
                     return copy(&mut client, &mut tokio::io::sink()).await;
                 }
