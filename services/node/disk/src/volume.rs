@@ -20,8 +20,7 @@ use crate::{
     merge::Chain,
     storage::{Storage, check_device_state},
     throttle::Drive,
-    ublk,
-    working_set::{self, WorkingSet},
+    ublk, working_set,
 };
 
 pub struct Volume {
@@ -43,7 +42,9 @@ impl Volume {
         storage: &Storage,
         request: AttachVolumeRequest,
     ) -> Result<(Self, internal::Volume)> {
-        let AttachVolumeRequest { uid, disk_bytes, memory_bytes, stacks, .. } = request;
+        let AttachVolumeRequest {
+            uid, disk_bytes, memory_bytes, stacks, for_reading_ahead, ..
+        } = request;
         let stacks = stacks.unwrap_or_default();
         let pins = storage.pin(&stacks).await;
         let (below, stack, (device_state, predicted)) = tokio::try_join!(
@@ -55,9 +56,7 @@ impl Volume {
         let memory_layers = Chain::new(stacks.memory, stack.layers(), stack.layers().len());
 
         let memory_file = (!memory_layers.ids.is_empty()).then(|| {
-            let read_first = Arc::new(WorkingSet::new(predicted));
-            let memory = Memory { stack, size: memory_bytes, read_first };
-            storage.files.add_memory(&memory_layers.ids, memory, uid)
+            storage.files.add_memory(&memory_layers.ids, stack, memory_bytes, predicted, uid)
         });
         let cold = memory_file.as_ref().filter(|(grant, _)| grant.is_first).map(|(_, it)| it);
         let units = cold.map(|it| it.read_first.units()).unwrap_or_default();
@@ -68,7 +67,7 @@ impl Volume {
 
         let disk = Disk::new(below, disk_bytes, storage.cache.scratch().into());
         let disk = Arc::new(Drive::new(disk, storage.rate));
-        let device = storage.device(&disk).await;
+        let device = if for_reading_ahead { None } else { storage.device(&disk).await };
         let disk_file = device.is_none().then(|| storage.files.add_disk(disk.clone(), uid));
         let location = device.as_ref().map(|device| volume::Disk::DiskDevice(device.path().into()));
         let reply = internal::Volume {

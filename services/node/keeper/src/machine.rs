@@ -45,7 +45,7 @@ impl Machine {
             return Err(refusals::cannot_load(origin));
         }
 
-        let volume = Volume::attach(disk_server, self.uid, &manifest).await?;
+        let volume = Volume::attach(disk_server, Some(self.uid), &manifest).await?;
         let Guest { volume, .. } =
             self.guest.insert(Guest { volume, resources, builder, stopped_as: None });
         read_ahead::begin(&mut volume.files, files);

@@ -36,7 +36,7 @@ pub fn begin(files: &mut internal::Volume, fuse_mount: &Path) -> Option<JoinHand
 /// a booted template. The file stays cached after its volume has gone.
 pub async fn prepare(config: Arc<Config>, manifest: Manifest) {
     let Ok(_turn) = PREPARATIONS.try_acquire() else { return };
-    let Ok(mut volume) = Volume::attach(&config.disk_server, 0, &manifest).await else { return };
+    let Ok(mut volume) = Volume::attach(&config.disk_server, None, &manifest).await else { return };
     if let Some(reading) = begin(&mut volume.files, &config.files) {
         let _ = timeout(PATIENCE, reading).await;
     }

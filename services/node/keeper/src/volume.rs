@@ -26,12 +26,14 @@ pub struct Volume {
 }
 
 impl Volume {
-    pub async fn attach(disk_server: &Link, uid: u32, manifest: &Manifest) -> Result<Self> {
+    /// Without a hypervisor's uid, it serves only to read ahead.
+    pub async fn attach(disk_server: &Link, uid: Option<u32>, manifest: &Manifest) -> Result<Self> {
         let (id, mut server) = (ids::random(), DiskServerClient::new(disk_server.clone()));
         let resources = manifest.resources.unwrap_or_default();
         let request = AttachVolumeRequest {
             volume_id: id.clone(),
-            uid,
+            uid: uid.unwrap_or(0),
+            for_reading_ahead: uid.is_none(),
             disk_bytes: u64::from(resources.disk_mib) << 20,
             memory_bytes: u64::from(resources.memory_mib) << 20,
             stacks: Some(manifest.stacks.clone().unwrap_or_default()),

@@ -99,15 +99,19 @@ impl Files {
     pub fn add_memory(
         self: &Arc<Self>,
         layers: &[String],
-        mut memory: Memory,
+        stack: Arc<Stack>,
+        size: u64,
+        predicted: Vec<u32>,
         uid: u32,
     ) -> (Grant, Memory) {
-        let key: MemoryKey = (layers.into(), memory.size);
+        let key: MemoryKey = (layers.into(), size);
         let mut table = self.table.write();
         let inode = *table.memory.entry(key.clone()).or_insert_with(new_inode);
-        if let Some(File { content: Content::Memory(known), .. }) = table.files.get(&inode) {
-            memory.read_first = known.read_first.clone();
-        }
+        let read_first = match table.files.get(&inode) {
+            Some(File { content: Content::Memory(known), .. }) => known.read_first.clone(),
+            _ => WorkingSet::new(predicted).into(),
+        };
+        let memory = Memory { stack, size, read_first };
         table.idle.retain(|&idle| idle != inode);
         (self.grant(&mut table, inode, Some(key), Content::Memory(memory.clone()), uid), memory)
     }

@@ -9,7 +9,7 @@ mod queue;
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::device::{Device, probe};
@@ -18,6 +18,10 @@ use crate::throttle::Drive;
 /// A device's size is fixed when it starts, so there are spares for the sizes last asked for.
 const SIZES: usize = 2;
 const SPARES_PER_SIZE: usize = 16;
+/// Making a device takes CPU from a burst of starts, so that waits until the burst is over or few
+/// spares are left.
+const BURST_ENDS_AFTER: Duration = Duration::from_secs(1);
+const FEW_SPARES: usize = 2;
 /// The kernel removes a device only once nobody has it open.
 const REMOVAL_DEADLINE: Duration = Duration::from_secs(20);
 
@@ -55,7 +59,7 @@ impl Pool {
         self.closing.cancel();
         self.spares.lock().clear();
         self.alive.close();
-        if tokio::time::timeout(REMOVAL_DEADLINE, self.alive.wait()).await.is_err() {
+        if timeout(REMOVAL_DEADLINE, self.alive.wait()).await.is_err() {
             tracing::warn!(devices = self.alive.len(), "some ublk devices are still open");
         }
     }
@@ -73,7 +77,10 @@ impl Pool {
     async fn refill(self: Arc<Self>) {
         loop {
             self.taken.notified().await;
-            while let Some(size) = self.short_size() {
+            while self.size_with_fewer_than(FEW_SPARES).is_none()
+                && timeout(BURST_ENDS_AFTER, self.taken.notified()).await.is_ok()
+            {}
+            while let Some(size) = self.size_with_fewer_than(SPARES_PER_SIZE) {
                 let device = match Device::start(size, self.alive.token()).await {
                     Ok(device) => device,
                     Err(error) => {
@@ -89,8 +96,8 @@ impl Pool {
         }
     }
 
-    fn short_size(&self) -> Option<u64> {
+    fn size_with_fewer_than(&self, count: usize) -> Option<u64> {
         let spares = self.spares.lock();
-        spares.iter().find(|(_, devices)| devices.len() < SPARES_PER_SIZE).map(|(size, _)| *size)
+        spares.iter().find(|(_, devices)| devices.len() < count).map(|(size, _)| *size)
     }
 }

@@ -239,6 +239,7 @@ fn config(root: &Path, store: Arc<Store>) -> Config {
 
 pub fn request(stacks: &Stacks) -> AttachVolumeRequest {
     AttachVolumeRequest {
+        for_reading_ahead: false,
         volume_id: ids::random(),
         uid: UID,
         disk_bytes: DISK_BYTES,
