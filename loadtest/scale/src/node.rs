@@ -27,11 +27,7 @@ use coppice_proto::{
 use coppice_records::{Guard, Records, Transaction, keys};
 use futures::future::try_join_all;
 use parking_lot::Mutex;
-use tokio::{
-    net::TcpListener,
-    sync::Notify,
-    time::{sleep, timeout},
-};
+use tokio::{net::TcpListener, time::sleep};
 use tonic::Streaming;
 
 use crate::{cluster::Cluster, rpc, sandbox};
@@ -41,7 +37,6 @@ const SEATS: u32 = 100_000;
 const LARGEST: Resources = Resources { cpus: 32, memory_mib: 1 << 18, disk_mib: 1 << 20 };
 const START_TRIES: usize = 10;
 const HEARTBEAT: Duration = Duration::from_secs(1);
-const BETWEEN_REPORTS: Duration = Duration::from_millis(5);
 
 /// Every node says that it has this cached. Otherwise the first would get all the early creates.
 static TEMPLATE: OnceLock<String> = OnceLock::new();
@@ -52,7 +47,6 @@ pub struct Node {
     peers: Peers,
     events: Log,
     ledger: Mutex<Ledger>,
-    changed: Notify,
 }
 
 #[derive(Default)]
@@ -77,8 +71,7 @@ impl Node {
         let me = Registration { id: id.clone(), address: listener.local_addr()?.to_string() };
         let membership =
             patiently(|| coppice_peers::join(&records, Role::Node, me.clone())).await?;
-        let (ledger, changed) = Default::default();
-        let node = Arc::new(Self { id, records, peers, events, ledger, changed });
+        let node = Arc::new(Self { id, records, peers, events, ledger: Mutex::default() });
         tokio::spawn(identity.serve(listener, node.service(), pending::<()>()));
         let reporter = node.clone();
         tokio::spawn(async move {
@@ -116,7 +109,6 @@ impl Node {
             usage.memory_mib += u64::from(count) * u64::from(size.memory_mib);
             ledger.claimed.extend(request.grant.iter().map(|grant| grant.id.clone()));
         }
-        self.changed.notify_one();
 
         let (node, request) = (&self, &request);
         let births = request.sandbox_ids.iter().zip(0..).map(|(id, index)| async move {
@@ -172,8 +164,7 @@ impl Node {
             if scheduler.report(status).await.is_ok() {
                 self.ledger.lock().claimed.drain(..claims);
             }
-            sleep(BETWEEN_REPORTS).await;
-            _ = timeout(HEARTBEAT, self.changed.notified()).await;
+            sleep(HEARTBEAT).await;
         }
     }
 

@@ -1,6 +1,14 @@
 //! Whether one more sandbox fits, and whose the running ones are.
 
-use std::{collections::BTreeMap, sync::Arc, thread, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
 
 use coppice_proto::{
     OrInternal, Reason,
@@ -61,6 +69,7 @@ pub struct Seat {
 pub struct Claim {
     ledger: Arc<Ledger>,
     grant: Option<Grant>,
+    seated: AtomicU32,
 }
 
 impl Admission {
@@ -80,12 +89,14 @@ impl Admission {
 
     /// Without a grant, a sandbox wakes for a call that has got this far, and may use the reserve.
     pub fn claim(&self, grant: Option<Grant>) -> Claim {
-        Claim { ledger: self.ledger.clone(), grant }
+        Claim { ledger: self.ledger.clone(), grant, seated: AtomicU32::new(0) }
     }
 
     pub fn admit(&self, claim: &Claim, tenant: &str, resources: Resources) -> Result<Seat> {
         let priority = claim.grant.as_ref().map_or(Priority::High, Grant::priority);
-        self.seat(priority, Some((tenant.into(), resources)))
+        let seat = self.seat(priority, Some((tenant.into(), resources)))?;
+        claim.seated.fetch_add(1, Relaxed);
+        Ok(seat)
     }
 
     /// For a sandbox that runs already, whether or not it fits.
@@ -215,10 +226,14 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
+        let as_granted = self.grant.as_ref().is_some_and(|it| it.count == *self.seated.get_mut());
         let claimed = &mut self.ledger.entries.lock().claimed;
         if claimed.len() < MAX_CLAIMS {
             claimed.extend(self.grant.take().map(|grant| grant.id));
         }
-        self.ledger.changed.send_replace(());
+        // The scheduler counts a grant's seats already, so those can wait for the next heartbeat.
+        if !as_granted {
+            self.ledger.changed.send_replace(());
+        }
     }
 }

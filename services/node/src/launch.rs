@@ -28,7 +28,7 @@ impl Node {
         let FromSnapshot { record, tenant, template, resources } = source.unwrap_or_default();
         let (claim, resources) = (self.admission.claim(grant), resources.unwrap_or_default());
         self.must_take_work()?;
-        // First, so that the scheduler hears of them at once, and a first boot has a seat.
+        // First, so that the grant is claimed before it lapses, and a first boot has a seat.
         let admit = |_| self.admission.admit(&claim, &tenant, resources);
         let seats: Vec<_> = sandbox_ids.iter().map(admit).collect();
         drop(claim);
