@@ -15,7 +15,7 @@ use super::cgroup::Cgroup;
 
 /// Less is not worth reading again.
 pub const LEAST_BYTES: u64 = 32 << 20;
-const FIRST_PATIENCE: Duration = Duration::from_secs(16);
+const FIRST_PATIENCE: Duration = Duration::from_secs(12);
 const MOST_DOUBLINGS: u32 = 6;
 
 /// What all of a guest's commands have in common.
