@@ -99,7 +99,7 @@ impl Config {
     }
 
     pub fn check(&self) -> Result<()> {
-        for (name, trial) in TABLES.iter().filter(|(name, _)| self.tables.contains_key(*name)) {
+        for (name, trial) in TABLES.iter().filter(|(name, _)| self.tables.contains_key(name)) {
             trial(&self.resolved(name)?).map_err(|error| self.explain(name, *error))?;
         }
         self.table::<coppice_events_kafka::Config>()?.check()?;
