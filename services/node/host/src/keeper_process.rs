@@ -12,6 +12,7 @@ use anyhow::{Result, anyhow};
 use coppice_keeper::{Config, Keeper};
 use coppice_proto::Link;
 use coppice_telemetry::{ServerLayer, traced};
+use nix::sys::prctl;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
@@ -35,6 +36,9 @@ pub async fn serve(settings: Settings) -> Result<()> {
     lock.set_len(0)?;
     write!(lock, "{}", process::id())?;
 
+    // The disk server and hypervisors inherit this. Guests touch scattered pages, and each would
+    // take 2 MiB on a host that uses huge pages by default.
+    prctl::set_thp_disable(true)?;
     isolation::empty_jails()?;
     let mut disk_server = Child::DiskServer.start(&settings).await?;
     let lifeline = disk_server.stdin.take();

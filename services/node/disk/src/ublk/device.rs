@@ -30,7 +30,8 @@ const CONTROL: &str = "/dev/ublk-control";
 const MARK: u64 = u32::from_be_bytes(*b"cop1") as u64;
 /// How long the kernel may take to stop the devices of a server that was just killed.
 const STOPPING: Duration = Duration::from_secs(5);
-const QUEUE_DEPTH: u16 = 16;
+/// Requests are served one at a time, and each place has a buffer that stays in memory once used.
+const QUEUE_DEPTH: u16 = 4;
 const MAX_REQUEST_BYTES: u32 = 256 << 10;
 /// Hypervisors write through the page cache, and a capture has to wait for what is dirty there.
 const MAX_DIRTY_BYTES: u64 = 32 << 20;
